@@ -1,0 +1,1 @@
+"""The scene daemon for vehicles. Subscribers start at `roadscene.runtime.client`."""

@@ -1,0 +1,107 @@
+"""A network to a folder and back."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
+
+from . import manifest as files
+from .backbone import FOLDER_VARIABLE, new_network
+from .errors import RoadsceneError
+from .features import PackedFeatures
+from .manifest import Manifest, ModelFolder
+from .network import SceneNet, Tip
+from .storage import DamagedError, write_atomic
+
+
+def save_weights(module: nn.Module, path: Path) -> None:
+    write_atomic(path, save({name: value.cpu().contiguous() for name, value in module.state_dict().items()}))
+
+
+def weights_digest(module: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for _, value in sorted(module.state_dict().items()):
+        digest.update(value.cpu().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def save_checkpoint(network: SceneNet, probes: np.ndarray, out: Path) -> ModelFolder:
+    parts = _parts(network)
+    for name, module in parts.items():
+        save_weights(module, out / name)
+    PackedFeatures.pack(probes).save(out / files.PROBES)
+    manifest = Manifest(kind="checkpoint", architecture=network.architecture, schema=network.schema)
+    return ModelFolder.seal(out, manifest, [*parts, files.PROBES])
+
+
+def load_network(model: ModelFolder) -> SceneNet:
+    if model.has(files.CHANGE):
+        return _changed_backbone(model).eval()
+    network = SceneNet(model.architecture, model.schema)
+    for name, module in _parts(network).items():
+        _fill(module, model, name)
+    return network.eval()
+
+
+def load_tip(model: ModelFolder) -> Tip:
+    tip = Tip(model.architecture, model.schema)
+    _fill(tip, model, files.TIP_WEIGHTS)
+    return tip.eval()
+
+
+def load_probes(model: ModelFolder) -> np.ndarray:
+    return PackedFeatures.load(model.file(files.PROBES)).unpack()
+
+
+def save_as_change(network: SceneNet, probes: np.ndarray, rank: int, out: Path) -> ModelFolder:
+    """A checkpoint small enough to ship: the tip's blocks as a low-rank change to the named backbone."""
+    backbone = new_network(network.architecture.name, network.schema)
+    digest = weights_digest(backbone.trunk)
+    if digest != weights_digest(network.trunk):
+        raise RoadsceneError("only a model whose trunk stayed frozen can be stored as a change to its backbone")
+    before = backbone.state_dict()
+    change: dict[str, Tensor] = {}
+    for name, value in network.state_dict().items():
+        if name.startswith("tip.blocks.") and value.dim() == 2 and min(value.shape) > 2 * rank:
+            left, strength, right = torch.linalg.svd(value - before[name], full_matrices=False)
+            change[f"{name}:left"], change[f"{name}:right"] = left[:, :rank] * strength[:rank], right[:rank]
+        elif not name.startswith("trunk."):
+            change[name] = value
+    write_atomic(out / files.CHANGE, save({name: value.half().contiguous() for name, value in change.items()}))
+    PackedFeatures.pack(probes).save(out / files.PROBES)
+    manifest = Manifest(
+        kind="checkpoint", architecture=network.architecture, schema=network.schema, backbone_digest=digest
+    )
+    return ModelFolder.seal(out, manifest, [files.CHANGE, files.PROBES])
+
+
+def _changed_backbone(model: ModelFolder) -> SceneNet:
+    name = model.architecture.name
+    network = new_network(name, model.schema, projector_width=model.architecture.projector_width)
+    if weights_digest(network.trunk) != model.manifest.backbone_digest:
+        raise RoadsceneError(f"these are not the {name} weights that the model was made from; check {FOLDER_VARIABLE}")
+    change = {key: value.float() for key, value in load_file(model.file(files.CHANGE)).items()}
+    for key, value in network.state_dict().items():
+        if f"{key}:left" in change:
+            value += change[f"{key}:left"] @ change[f"{key}:right"]
+        elif not key.startswith("trunk."):
+            value.copy_(change[key])
+    return network
+
+
+def _parts(network: SceneNet) -> dict[str, nn.Module]:
+    return {
+        files.TRUNK_WEIGHTS: network.trunk,
+        files.TIP_WEIGHTS: network.tip,
+        files.PROJECTOR_WEIGHTS: network.projectors,
+    }
+
+
+def _fill(module: nn.Module, model: ModelFolder, name: str) -> None:
+    try:
+        module.load_state_dict(load_file(model.file(name)))
+    except RuntimeError as error:
+        raise DamagedError(f"{model.path / name} does not fit the model that {files.MANIFEST} describes") from error

@@ -1,0 +1,108 @@
+"""The folder format of checkpoints and bundles. A bundle is a checkpoint with its ONNX graphs beside it."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from .errors import RoadsceneError
+from .schema import Schema
+from .storage import DamagedError, fingerprint, read_record, sha256_of, write_record
+
+FORMAT = 1
+MANIFEST = "model.json"
+STARTER = Path(__file__).with_name("starter")
+
+TRUNK_WEIGHTS = "trunk.safetensors"
+TIP_WEIGHTS = "tip.safetensors"
+PROJECTOR_WEIGHTS = "projectors.safetensors"
+CHANGE = "change.safetensors"
+PROBES = "probes.safetensors"
+RANGES = "ranges.safetensors"
+RETENTION = "retention.safetensors"
+REFERENCE = "reference.safetensors"
+TRUNK_GRAPH = "trunk.onnx"
+TRUNK_INT8_GRAPH = "trunk.int8.onnx"
+TIP_GRAPH = "tip.onnx"
+
+_FileName = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.]*\Z")]
+_Size = Annotated[int, msgspec.Meta(ge=1, le=8192)]
+
+
+class Architecture(msgspec.Struct, frozen=True):
+    name: str
+    size: _Size  # of the square input, in pixels
+    window: _Size
+    width: _Size  # of stage I
+    depths: tuple[_Size, _Size, _Size, _Size]
+    heads: tuple[_Size, _Size, _Size, _Size]
+    projector_width: _Size | None = None  # None is the paper's: twice each stage's width
+
+    @property
+    def feature_shape(self) -> tuple[int, int]:
+        """Tokens and channels between trunk and tip."""
+        return (self.size // 32) ** 2, 8 * self.width
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    kind: Literal["checkpoint", "bundle", "tip"]
+    architecture: Architecture
+    schema: Schema
+    files: dict[_FileName, str] = {}  # SHA-256 by name
+    backbone_digest: str | None = None  # set where the weights are a change to the named backbone
+    int8_loss: dict[str, float] = {}  # by back end: most points of accuracy lost on any attribute
+    origin: str | None = None  # identity of the checkpoint that a bundle was made from
+
+
+class ModelFolder:
+    """A checkpoint, a bundle or an updated tip on disk. Each file is checked as it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        if not (path / MANIFEST).is_file():
+            raise DamagedError(f"{path} has no {MANIFEST}; give `starter`, a checkpoint folder or a bundle folder")
+        self.path = path
+        self.manifest = read_record(path / MANIFEST, Manifest, FORMAT)
+        self.schema = self.manifest.schema
+        self.architecture = self.manifest.architecture
+        self._verified: set[str] = set()
+
+    @classmethod
+    def named(cls, model: str | Path) -> "ModelFolder":
+        return cls(STARTER if model == "starter" else Path(model))
+
+    @classmethod
+    def seal(cls, path: Path, manifest: Manifest, names: list[str]) -> "ModelFolder":
+        """Writes the manifest, last, over files that are already in place."""
+        files = manifest.files | {name: sha256_of(path / name) for name in names}
+        write_record(path / MANIFEST, msgspec.structs.replace(manifest, files=files))
+        return cls(path)
+
+    @property
+    def identity(self) -> str:
+        """The same for a checkpoint and every bundle made from it, wherever they lie."""
+        weights = [self.manifest.files.get(name) for name in (TRUNK_WEIGHTS, TIP_WEIGHTS, CHANGE)]
+        return self.manifest.origin or fingerprint(weights, self.schema)
+
+    def has(self, name: str) -> bool:
+        return name in self.manifest.files
+
+    def file(self, name: str) -> Path:
+        path = self.path / name
+        if name not in self._verified:
+            if not self.has(name):
+                raise DamagedError(f"{self.path / MANIFEST} lists no {name}; export the model again")
+            if not path.is_file() or sha256_of(path) != self.manifest.files[name]:
+                raise DamagedError(f"{path} is missing or fails its checksum; restore it or export the model again")
+            self._verified.add(name)
+        return path
+
+    def verified(self) -> "ModelFolder":
+        for name in self.manifest.files:
+            self.file(name)
+        return self
+
+
+def refuse_occupied(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise RoadsceneError(f"{out} already holds files; choose another --out, or remove it first")

@@ -1,0 +1,72 @@
+"""From a picture to the network's input. The trainer, the buffer and the daemon all come through here."""
+
+import re
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from .errors import RoadsceneError
+
+IMAGE_SUFFIXES = frozenset({".bmp", ".jpe", ".jpeg", ".jfif", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+MAX_IMAGE_BYTES = 128 << 20
+
+PIXEL_MEAN = (123.675, 116.28, 103.53)  # ImageNet's, in RGB order
+PIXEL_STD = (58.395, 57.12, 57.375)
+
+
+def prepare(image: np.ndarray, size: int) -> np.ndarray:
+    """BGR bytes of any shape to [size, size, 3]. Colour order and normalisation belong to the network."""
+    if max(image.shape[:2]) <= 2 * size:
+        return cv2.resize(image, (size, size), interpolation=cv2.INTER_LINEAR)
+    # Sixteen samples a pixel: close to an area average, at a tenth of its cost from 1080p.
+    doubled = cv2.resize(image, (2 * size, 2 * size), interpolation=cv2.INTER_LINEAR)
+    return cv2.resize(doubled, (size, size), interpolation=cv2.INTER_AREA)
+
+
+def read_image(path: Path) -> np.ndarray:
+    """Upright BGR bytes. Decoding from memory refuses a cut-off JPEG, which `imread` would pad with grey."""
+    try:
+        if path.stat().st_size > MAX_IMAGE_BYTES:
+            raise RoadsceneError(f"{path} is over the 128 MiB limit for an image")
+        image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR)
+    except OSError as error:
+        raise RoadsceneError(f"cannot read the image {path}: {error.strerror}") from error
+    except cv2.error:
+        image = None
+    if image is None:
+        raise RoadsceneError(f"{path} is damaged, too large or not an image; replace or remove it")
+    return image
+
+
+def to_png(frame: np.ndarray) -> bytes:
+    """Lossless, so that a stored frame gives the tensor that the live one gave."""
+    return cv2.imencode(".png", frame)[1].tobytes()
+
+
+def from_png(png: bytes) -> np.ndarray | None:
+    return cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_COLOR)
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Every visible file below a folder, with frame2 before frame10."""
+    found = []
+    for path in sorted(folder.iterdir(), key=_natural_order):
+        if not path.name.startswith((".", "__MACOSX")):
+            found += files_in(path) if path.is_dir() else [path]
+    return found
+
+
+def images_in(folder: Path) -> list[Path]:
+    images = [path for path in files_in(folder) if is_image(path)]
+    if not images:
+        raise RoadsceneError(f"{folder} holds no images")
+    return images
+
+
+def _natural_order(path: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)

@@ -1,0 +1,108 @@
+"""Writes that survive a power cut, and reads that notice damage."""
+
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from .errors import RoadsceneError
+
+PARTIAL = ".partial-"
+MAX_RECORD_BYTES = 16 << 20
+
+T = TypeVar("T")
+
+
+class DamagedError(RoadsceneError):
+    """A stored file is missing or is not what was written."""
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+@contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """Yields a path to make a file or a flat folder at. It becomes `target` whole, or not at all."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}{target.suffix}")
+    try:
+        yield partial
+        for path in [*(partial.iterdir() if partial.is_dir() else ()), partial]:
+            _sync(path)
+        partial.replace(target)
+        _sync(target.parent)
+    finally:
+        remove(partial)
+
+
+def write_atomic(target: Path, content: bytes) -> None:
+    with atomic(target) as partial:
+        partial.write_bytes(content)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def fingerprint(*parts: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(parts, enc_hook=str)).hexdigest()[:32]
+
+
+def write_record(path: Path, record: object) -> None:
+    write_atomic(path, msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+
+
+def read_record(path: Path, kind: type[T], newest_format: int) -> T:
+    """A JSON file with a `format` number. One from a later release is refused before it can be misread."""
+    try:
+        if path.stat().st_size > MAX_RECORD_BYTES:
+            raise DamagedError(f"{path} is over the 16 MiB limit")
+        content = path.read_bytes()
+        refuse_newer(path, msgspec.json.decode(content, type=_Versioned).format, newest_format)
+        return msgspec.json.decode(content, type=kind)
+    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise DamagedError(f"{path} is damaged ({error}); restore it from a copy") from error
+
+
+def write_mirrored(path: Path, record: object) -> None:
+    """Twice, for a record that nothing else could rebuild."""
+    write_record(path, record)
+    write_record(path.with_suffix(".copy.json"), record)
+
+
+def read_mirrored(path: Path, kind: type[T], newest_format: int) -> T:
+    try:
+        return read_record(path, kind, newest_format)
+    except DamagedError:
+        return read_record(path.with_suffix(".copy.json"), kind, newest_format)
+
+
+def refuse_newer(path: Path, found: int, newest: int) -> None:
+    if found > newest:
+        raise RoadsceneError(f"{path} has format {found}, and this release reads up to {newest}; upgrade roadscene")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
