@@ -1,0 +1,1 @@
+"""Labelled data, KAA, CAL, LFL, metrics and reports."""

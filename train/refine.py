@@ -1,0 +1,151 @@
+"""`roadscene refine`: fine-tuning, and rounds of select, label and fine-tune.
+
+The round tables are the only state. Every round starts again from the first model with all labels so far, so a
+table can be finished or corrected at any time.
+"""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from ..models.errors import RoadsceneError
+from ..models.network import SceneNet
+from ..models.schema import Schema
+from . import machine
+from .cal import Learned, select
+from .data import Example, check_examples, read_examples, read_unlabelled
+from .inputs import InMemory
+from .job import Job
+from .loop import seed_for
+from .multitask import fine_tune
+from .selection import MAX_TARGETS
+from .settings import TrainSettings
+from .splits import Splits, carved, training_splits
+from .tables import write_table
+
+log = logging.getLogger(__name__)
+
+
+class Acquisition(NamedTuple):
+    pool: Path
+    targets: Path
+    oracle: Path | None = None  # labelled DATA that stands in for the person
+
+
+def refine(
+    start: str, data: Sequence[Path], out: Path, settings: TrainSettings, acquisition: Acquisition | None = None
+) -> None:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise RoadsceneError("refine runs in one process; start it without torchrun")
+    job = Job(start, out, settings, frozen_trunk=True)
+    splits = training_splits(data, keep_undefined=settings.keep_undefined)
+    if acquisition:
+        picks = _acquire(job, splits, acquisition)
+        if picks is None:
+            return
+        splits = _with_picks(splits, picks)
+    if not splits.train:
+        raise RoadsceneError("give labelled DATA, or a --pool to choose images from")
+    _fit(job, splits, out)
+    job.finish()
+
+
+def _fit(job: Job, splits: Splits, logs: Path) -> tuple[SceneNet, Learned]:
+    network = job.network(job.schema_for(splits.train + splits.val))
+    job.claim_folder()
+    if not splits.train:
+        return network.to(machine.device()), Learned(InMemory([]), np.zeros(0))
+    train, val = job.labelled(network, splits.train, training=True), job.labelled(network, splits.val)
+    journal = job.journal(network, splits.train, logs)
+    known = job.parent.schema.attributes if job.parent else ()
+    losses = fine_tune(network, train, job.settings, known=known, val=val, journal=journal)
+    job.save(network, train, val, journal, "epoch")
+    return network, Learned(train.inputs, losses)
+
+
+def _acquire(job: Job, splits: Splits, acquisition: Acquisition) -> list[Example] | None:
+    """Every round's labels, or None while a table waits for a person."""
+    settings, keep = job.settings.refine, job.settings.keep_undefined
+    pool, targets = _candidates(acquisition.pool), _candidates(acquisition.targets)
+    oracle = read_examples(acquisition.oracle, keep_undefined=keep) if acquisition.oracle else []
+    answers = {example.path: example.labels for example in oracle}
+    picks: list[Example] = []
+    for number in range(1, settings.rounds + 1):
+        table = job.out / f"round-{number}.csv"
+        if not table.exists():
+            so_far = _with_picks(splits, picks)
+            network, learned = _fit(job, so_far, job.out / f"before-round-{number}")
+            remaining = _worth_asking(pool, so_far, picks, network.schema)
+            if not remaining:
+                log.info("the pool has no more images to label")
+                break
+            chosen = _choose(job, network, learned, remaining, targets, number)
+            _write_round(table, chosen, network.schema, answers)
+        job.work.mkdir(exist_ok=True)
+        labelled = read_examples(table, keep_undefined=keep)
+        if not any(example.labels for example in labelled):
+            log.info(
+                "round %d: fill in %s, then run this command again. Leave empty what you cannot tell.", number, table
+            )
+            return None
+        picks += labelled
+    return picks
+
+
+def _candidates(data: Path) -> list[Example]:
+    examples = read_unlabelled(data)
+    if not examples:
+        raise RoadsceneError(f"{data} has no images outside its test split")
+    check_examples(examples, Schema({}))
+    return examples
+
+
+def _worth_asking(pool: list[Example], so_far: Splits, picks: list[Example], schema: Schema) -> list[Example]:
+    complete = [example for example in so_far.train if len(example.labels) == len(schema.attributes)]
+    closed = {example.path for example in (*picks, *complete, *so_far.val, *so_far.test)}
+    held_groups = {example.group for example in so_far.val if example.split == "val"}
+    held_groups |= {example.group for example in so_far.test}
+    return [example for example in pool if example.path not in closed and example.group not in held_groups]
+
+
+def _choose(
+    job: Job, network: SceneNet, learned: Learned, pool: list[Example], targets: list[Example], number: int
+) -> list[Example]:
+    settings, seed = job.settings.refine, seed_for(job.settings.seed, number)
+    sample = [targets[row].path for row in np.random.default_rng(seed).permutation(len(targets))[:MAX_TARGETS]]
+    candidates = job.features([example.path for example in pool])
+    rows = select(settings.selector, network, candidates, job.features(sample), learned, settings.budget, seed)
+    return [pool[row] for row in rows]
+
+
+def _write_round(table: Path, chosen: list[Example], schema: Schema, answers: dict[Path, dict[str, str]]) -> None:
+    columns = list(dict.fromkeys([*schema.attributes, *(a for e in chosen for a in answers.get(e.path, {}))]))
+    rows = [
+        [os.path.relpath(e.path, table.resolve().parent), "" if e.group == str(e.path) else e.group]
+        + [answers.get(e.path, {}).get(attribute, "") for attribute in columns]
+        for e in chosen
+    ]
+    write_table(table, ["path", "group", *columns], rows)
+    for attribute, classes in schema.attributes.items() if not answers else ():
+        log.info("classes of %s: %s", attribute, ", ".join(classes))
+
+
+def _with_picks(splits: Splits, picks: list[Example]) -> Splits:
+    """Picks train, and overrule older labels. They give up groups only to validate what nothing else does."""
+    validated = {attribute for example in splits.val for attribute in example.labels}
+    picks = [example for example in picks if example.labels]
+    new = Splits(picks, [], []) if all(e.labels.keys() <= validated for e in picks) else carved(picks)
+    older = {example.path: example.labels for example in splits.train}
+    train, val = ([replace(e, labels=older.get(e.path, {}) | e.labels) for e in side] for side in (new.train, new.val))
+    paths, held_groups = {example.path for example in picks}, {example.group for example in val}
+    rest = [example for example in splits.train if example.path not in paths]
+    return Splits(
+        [example for example in rest if example.group not in held_groups] + train,
+        splits.val + val + [example for example in rest if example.group in held_groups],
+        splits.test,
+    )

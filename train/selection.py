@@ -1,0 +1,104 @@
+"""Which images of a pool to have labelled. Each selector reads the pool in chunks and returns distinct rows."""
+
+import heapq
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..models.schema import Schema
+
+MAX_TARGETS = 512
+SHORTLIST = 8  # budgets' worth of near images that `mixed` chooses among
+_CHUNK = 8192
+_NEIGHBOURS = 32
+
+
+def nearest_to_targets(pool: np.ndarray, targets: np.ndarray, budget: int) -> np.ndarray:
+    """CAL, equations 20 to 23: closest pairs first.
+
+    A target whose neighbour is taken goes on to its next nearest, and none gets a second image before all have one.
+    """
+    budget = min(budget, len(pool))
+    picked: dict[int, None] = {}
+    count = _NEIGHBOURS + 2 * budget // len(targets)
+    while len(picked) < budget:
+        distances, rows = _neighbours(pool, targets, min(count, len(pool) - len(picked)), list(picked))
+        queue = [(0, distances[target, 0], target, 0) for target in range(len(targets))]
+        heapq.heapify(queue)
+        while queue and len(picked) < budget:
+            served, _, target, rank = heapq.heappop(queue)
+            served += int(rows[target, rank]) not in picked
+            picked[int(rows[target, rank])] = None
+            if rank + 1 < rows.shape[1]:
+                heapq.heappush(queue, (served, distances[target, rank + 1], target, rank + 1))
+        count *= 4
+    return np.array(list(picked), int)
+
+
+def core_set(pool: np.ndarray, labelled: np.ndarray, budget: int, weights: np.ndarray | None = None) -> np.ndarray:
+    """Greedy k-centre: again and again, the image farthest from all that are labelled or picked.
+
+    Distances only shrink, so the farthest few thousand give exact picks until one falls behind the rest.
+    """
+    weights = np.ones(len(pool), np.float32) if weights is None else weights
+    gaps = np.full(len(pool), np.inf, np.float32)
+    picked = [] if len(labelled) else [int(weights.argmax())]
+    centres = labelled if len(labelled) else pool[picked]
+    while len(picked) < min(budget, len(pool)):
+        for rows, distances in _distances(pool, centres):
+            gaps[rows] = np.minimum(gaps[rows], np.sqrt(distances.min(0)) * weights[rows])
+        gaps[picked] = -1
+        farthest = np.argsort(-gaps, kind="stable")[: _CHUNK + 1]
+        behind = gaps[farthest[-1]] if len(pool) > _CHUNK else 0
+        points, local, done = pool[farthest].astype(np.float32), gaps[farthest], len(picked)
+        norms = np.einsum("ij,ij->i", points, points)
+        while len(picked) < budget and local[best := int(local.argmax())] >= behind:
+            picked.append(int(farthest[best]))
+            distances = np.sqrt(np.maximum(norms + norms[best] - 2 * (points @ points[best]), 0))
+            local = np.minimum(local, distances * weights[farthest])
+            local[best] = -1
+        centres = pool[picked[done:]]
+    return np.array(picked, int)
+
+
+def near_and_unsure(
+    pool: np.ndarray, doubt: np.ndarray, targets: np.ndarray, labelled: np.ndarray, budget: int
+) -> np.ndarray:
+    """Of the images near the targets, those that the model is least sure of and that differ from each other."""
+    near = nearest_to_targets(pool, targets, SHORTLIST * budget)
+    return near[core_set(pool[near], labelled, budget, doubt[near] + 1e-6)]
+
+
+def uncertainty(schema: Schema, probs: np.ndarray) -> np.ndarray:
+    """From 0 to 1 for each image: one less the lead of the first class over the second, averaged over attributes."""
+    leaders = [np.sort(probs[:, columns], 1)[:, -2:] for columns in schema.columns.values()]
+    return np.mean([1 - (pair[:, 1] - pair[:, 0]) for pair in leaders], 0)
+
+
+def _distances(pool: np.ndarray, points: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """Squared distances [points, chunk], a chunk of the pool at a time."""
+    points = points.astype(np.float32)
+    norms, doubled = np.einsum("ij,ij->i", points, points)[:, None], -2 * points
+    step = max(64, min(_CHUNK, 2048 * _CHUNK // len(points)))
+    for start in range(0, len(pool), step):
+        chunk = pool[start : start + step].astype(np.float32, copy=False)
+        distances = doubled @ chunk.T
+        distances += norms
+        distances += np.einsum("ij,ij->i", chunk, chunk)
+        yield slice(start, start + len(chunk)), np.maximum(distances, 0, out=distances)
+
+
+def _neighbours(pool: np.ndarray, targets: np.ndarray, count: int, taken: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Each target's `count` nearest rows outside `taken`, nearest first, with their squared distances."""
+    free = np.ones(len(pool), bool)
+    free[taken] = False
+    best = np.full((len(targets), count), np.inf, np.float32)
+    where = np.zeros(best.shape, int)
+    for rows, distances in _distances(pool, targets):
+        useful = np.flatnonzero((distances < best.max(1, keepdims=True)).any(0) & free[rows])
+        best = np.concatenate([best, distances[:, useful]], 1)
+        where = np.concatenate([where, np.broadcast_to(rows.start + useful, (len(targets), len(useful)))], 1)
+        keep = np.argpartition(best, count - 1, 1)[:, :count]
+        best, where = np.take_along_axis(best, keep, 1), np.take_along_axis(where, keep, 1)
+    order = np.lexsort((where, best), axis=1)
+    return np.take_along_axis(best, order, 1), np.take_along_axis(where, order, 1)
