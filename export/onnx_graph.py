@@ -1,0 +1,167 @@
+"""The inference graph as ONNX, in FP32, FP16 or INT8."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from ..models.manifest import Architecture
+from ..models.schema import Schema
+from . import graph
+from .graph import PATCH, PIXEL_CENTRE, Linear, Weights
+from .quantise import quantise
+
+OPSET = 17
+IR_VERSION = 8  # the oldest that has this opset, so that JetPack's libraries read it
+BATCH = "batch"
+
+
+class Value(NamedTuple):
+    name: str
+    tokens: int
+    channels: int
+
+
+def trunk_graph(
+    weights: Weights, architecture: Architecture, *, half: bool = False, ranges: Weights | None = None
+) -> onnx.ModelProto:
+    """`frames` to `features`. With `ranges`, the layers that they name are in INT8."""
+    ops = OnnxOps(half, ranges or {})
+    frames = ops.input("frames", TensorProto.UINT8, [architecture.size, architecture.size, 3])
+    features = graph.trunk(ops, frames, weights, architecture)
+    return ops.model({"features": (features.name, list(architecture.feature_shape))})
+
+
+def tip_graph(
+    weights: Weights, architecture: Architecture, schema: Schema, *, half: bool = False, ranges: Weights | None = None
+) -> onnx.ModelProto:
+    """`features` to `probs`."""
+    ops = OnnxOps(half, ranges or {})
+    features = ops.input("features", TensorProto.FLOAT, list(architecture.feature_shape))
+    probs = graph.tip(ops, features._replace(name=ops.narrowed(features.name)), weights, architecture, schema)
+    return ops.model({"probs": (probs.name, [sum(schema.sizes)])})
+
+
+def layer_inputs_graph(weights: Weights, architecture: Architecture) -> onnx.ModelProto:
+    """The FP32 trunk, giving what enters each linear layer that INT8 can take, under that layer's name."""
+    ops = OnnxOps(False, {})
+    graph.trunk(ops, ops.input("frames", TensorProto.UINT8, [architecture.size] * 2 + [3]), weights, architecture)
+    del ops.layer_inputs["patch_embed"]
+    return ops.model({layer: (x.name, [x.tokens, x.channels]) for layer, x in ops.layer_inputs.items()})
+
+
+class OnnxOps:
+    def __init__(self, half: bool, ranges: Weights) -> None:
+        self.half, self.ranges = half, ranges
+        self.layer_inputs: dict[str, Value] = {}
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: list[TensorProto] = []
+        self._inputs: list[onnx.ValueInfoProto] = []
+
+    def input(self, name: str, kind: int, shape: list[int]) -> Value:
+        self._inputs.append(helper.make_tensor_value_info(name, kind, [BATCH, *shape]))
+        return Value(name, shape[0], shape[-1])
+
+    def model(self, outputs: Mapping[str, tuple[str, list[int]]]) -> onnx.ModelProto:
+        infos = []
+        for name, (value, shape) in outputs.items():
+            self._nodes.append(helper.make_node("Identity", [self._widened(value)], [name]))
+            infos.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [BATCH, *shape]))
+        body = helper.make_graph(self._nodes, "roadscene", self._inputs, infos, self._constants)
+        return helper.make_model(body, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
+
+    def patches(self, frames: Value, size: int) -> Value:
+        side = size // PATCH
+        x = self._node("Cast", frames.name, to=TensorProto.FLOAT16 if self.half else TensorProto.FLOAT)
+        x = self._node("Sub", x, self._real(PIXEL_CENTRE))
+        x = self._node("Transpose", self._reshape(x, -1, PATCH, side, PATCH * 3), perm=[0, 2, 1, 3])
+        return self._tokens(x, side * side, PATCH * PATCH * 3)
+
+    def take(self, x: Value, index: np.ndarray, joined: int = 1) -> Value:
+        taken = self._node("Gather", x.name, index.astype(np.int32), axis=1)
+        return x._replace(name=taken) if joined == 1 else self._tokens(taken, x.tokens // joined, x.channels * joined)
+
+    def norm(self, x: Value, scale: np.ndarray, shift: np.ndarray) -> Value:
+        normed = self._node("LayerNormalization", self._widened(x.name), scale, shift, axis=-1, epsilon=1e-5)
+        return x._replace(name=self.narrowed(normed))
+
+    def linear(
+        self, x: Value, layer: Linear, *, norm: bool = False, gelu: bool = False, residual: Value | None = None
+    ) -> Value:
+        (y,) = self._products(x, layer, norm, parts=1)
+        if gelu:
+            gate = self._node("Add", self._node("Erf", self._node("Div", y, self._real(2**0.5))), self._real(1))
+            y = self._node("Mul", self._node("Mul", y, gate), self._real(0.5))
+        return Value(self._node("Add", y, residual.name) if residual else y, x.tokens, len(layer.bias))
+
+    def attend(self, x: Value, qkv: Linear, bias: np.ndarray) -> Value:
+        windows, heads, run, _ = bias.shape
+        q, k, v = (
+            self._node("Transpose", self._reshape(part, -1, run, heads, x.channels // heads), perm=order)
+            for part, order in zip(self._products(x, qkv, True, parts=3), ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]))
+        )
+        mask = self._real(bias)
+        if windows > 1:  # folded away wherever the batch size is fixed
+            batch = self._node("Shape", self._inputs[0].name, end=1)
+            mask = self._node("Tile", mask, self._node("Concat", batch, np.ones(3, np.int64), axis=0))
+        attention = self._node("Softmax", self._node("Add", self._node("MatMul", q, k), mask), axis=-1)
+        mixed = self._node("Transpose", self._node("MatMul", attention, v), perm=[0, 2, 1, 3])
+        return self._tokens(mixed, x.tokens, x.channels)
+
+    def pool(self, x: Value) -> Value:
+        x, self.half = x._replace(name=self._widened(x.name)), False
+        x = self.norm(x, np.ones(x.channels, np.float32), np.zeros(x.channels, np.float32))
+        return Value(self._node("ReduceMean", x.name, axes=[1], keepdims=0), 1, x.channels)
+
+    def softmax(self, x: Value, sizes: list[int]) -> Value:
+        ends = np.cumsum(sizes)[:, None].astype(np.int64)
+        parts = [self._node("Slice", x.name, end - size, end, np.ones(1, np.int64)) for size, end in zip(sizes, ends)]
+        return x._replace(name=self._node("Concat", *(self._node("Softmax", part, axis=1) for part in parts), axis=1))
+
+    def narrowed(self, name: str) -> str:
+        return self._node("Cast", name, to=TensorProto.FLOAT16) if self.half else name
+
+    def _widened(self, name: str) -> str:
+        return self._node("Cast", name, to=TensorProto.FLOAT) if self.half else name
+
+    def _products(self, x: Value, layer: Linear, norm: bool, parts: int) -> list[str]:
+        """x @ weight + bias, with the outputs in equal parts."""
+        int8 = quantise(layer, self.ranges[layer.name]) if layer.name in self.ranges else None
+        if norm:
+            scale = int8.smoothing if int8 else np.ones(x.channels, np.float32)
+            x = self.norm(x, scale, np.zeros_like(scale))
+        self.layer_inputs[layer.name] = x
+        source = x.name
+        if int8:
+            source = source if norm else self._node("Mul", source, int8.smoothing)
+            source = self._node("QuantizeLinear", source, int8.input_scale, int8.input_zero)
+            source = self._node("DequantizeLinear", source, int8.input_scale, int8.input_zero)
+            weights = [
+                self._node("DequantizeLinear", weight, scale, np.zeros(len(scale), np.int8), axis=1)
+                for weight, scale in zip(np.split(int8.weight, parts, 1), np.split(int8.weight_scale, parts))
+            ]
+        else:
+            weights = [self._real(weight) for weight in np.split(layer.weight, parts, 1)]
+        biases = np.split(int8.bias if int8 else layer.bias, parts)
+        return [self._node("Add", self._node("MatMul", source, w), self._real(b)) for w, b in zip(weights, biases)]
+
+    def _tokens(self, name: str, tokens: int, channels: int) -> Value:
+        return Value(self._reshape(name, -1, tokens, channels), tokens, channels)
+
+    def _reshape(self, name: str, *shape: int) -> str:
+        return self._node("Reshape", name, np.array(shape, np.int64))
+
+    def _real(self, value: np.ndarray | float) -> np.ndarray:
+        return np.asarray(value, np.float16 if self.half else np.float32)
+
+    def _node(self, kind: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
+        names = []
+        for value in inputs:
+            if isinstance(value, np.ndarray):
+                self._constants.append(numpy_helper.from_array(value, f"constant_{len(self._constants)}"))
+            names.append(value if isinstance(value, str) else self._constants[-1].name)
+        name = f"{kind}_{len(self._nodes)}"
+        self._nodes.append(helper.make_node(kind, names, [name], name=name, **attributes))
+        return name

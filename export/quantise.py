@@ -1,0 +1,42 @@
+"""Static INT8 for one linear layer."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .graph import Linear
+
+_SMOOTHING = 0.5  # how much of the activations' imbalance moves into the weights
+
+
+class Quantised(NamedTuple):
+    smoothing: np.ndarray  # multiplies each input channel
+    input_scale: np.ndarray
+    input_zero: np.ndarray  # uint8
+    weight: np.ndarray  # int8 [inputs, outputs]
+    weight_scale: np.ndarray  # per output
+    bias: np.ndarray
+
+
+def quantise(layer: Linear, ranges: np.ndarray) -> Quantised:
+    """`ranges` is [3, inputs]: each input channel's low, high and mean.
+
+    A few of Swin's channels are far larger than the rest, and would leave those a level or two. So channels are
+    evened out first (SmoothQuant, Xiao et al.), and the bias makes up for the mean rounding error of the weights.
+    """
+    low, high, mean = ranges
+    reach = np.maximum(np.maximum(-low, high), 1e-3)
+    smoothing = np.maximum(np.abs(layer.weight).max(1), 1e-5) ** (1 - _SMOOTHING) / reach**_SMOOTHING
+    low, high = min((low * smoothing).min(), 0), max((high * smoothing).max(), 1e-6)
+    input_scale = (high - low) / 255
+    weight = layer.weight / smoothing[:, None]
+    weight_scale = np.maximum(np.abs(weight).max(0), 1e-12) / 127
+    rounded = np.rint(weight / weight_scale)
+    return Quantised(
+        smoothing=smoothing,
+        input_scale=np.array(input_scale, np.float32),
+        input_zero=np.array(round(-low / input_scale), np.uint8),
+        weight=rounded.astype(np.int8),
+        weight_scale=weight_scale,
+        bias=layer.bias + (mean * smoothing) @ (weight - rounded * weight_scale),
+    )
