@@ -1,0 +1,48 @@
+"""The `roadscene` command."""
+
+import logging
+import os
+import signal
+import sqlite3
+import sys
+from typing import NoReturn
+
+import typer
+
+from ..models.errors import RoadsceneError
+from . import buffer, live, offline, training, vehicle
+
+_EXTRAS = "install roadscene with its `cpu`, `gpu` or `jetson` extra"
+
+app = typer.Typer(help="The scene daemon for vehicles.", add_completion=False, rich_markup_mode=None)
+for command in (
+    *(live.demo, live.run, live.watch),
+    *(offline.classify, offline.evaluate, offline.export),
+    *(training.train, training.refine),
+    *(vehicle.label, vehicle.update, vehicle.status, vehicle.history, vehicle.rollback),
+):
+    app.command("eval" if command is offline.evaluate else command.__name__)(command)
+app.add_typer(buffer.app, name="buffer")
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s", level=logging.ERROR)
+    logging.getLogger("roadscene").setLevel(logging.INFO)
+    try:
+        status = typer.main.get_command(app).main(sys.argv[1:] or ["--help"], "roadscene", standalone_mode=False)
+    except typer.Abort:
+        sys.exit(128 + signal.SIGINT)
+    except typer.TyperException as error:
+        _fail(f"{error.format_message()} See --help.", 2)
+    except (RoadsceneError, sqlite3.Error) as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {os.strerror(error.errno)}" if error.filename and error.errno else str(error))
+    except ModuleNotFoundError as error:
+        _fail(f"this command needs {error.name}; {_EXTRAS}")
+    sys.exit(status)
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,111 @@
+"""`classify`, `eval` and `export`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from ..models.errors import RoadsceneError
+from .options import MODEL_HELP, Backend, Json, Model, Out, Split, State
+from .output import print_json, print_table
+
+if TYPE_CHECKING:
+    from ..runtime.offline import Classifier
+
+
+def classify(
+    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Images, videos, or folders of them.")],
+    model: Model = None,
+    state: State = None,
+    backend: Backend = None,
+    json: Json = False,
+) -> None:
+    """Label files at full speed: one line a frame, unsmoothed."""
+    from ..runtime import offline
+
+    skipped = []
+
+    def skip(error: RoadsceneError) -> None:
+        skipped.append(error)
+        print(f"error: {error}", file=sys.stderr)
+
+    files = offline.media_in(paths)
+    classifier = _classifier(model, state, backend)
+    for path, frame, row in offline.classify(classifier, files, skip):
+        probs = classifier.model.schema.named(row.tolist())
+        labels = {name: max(classes, key=classes.__getitem__) for name, classes in probs.items()}
+        shown = str(path).encode(errors="replace").decode()
+        if json:
+            print_json({"path": shown, "frame": frame, "labels": labels, "probs": probs})
+        else:
+            print(shown, frame, *(f"{name}={label} ({probs[name][label]:.0%})" for name, label in labels.items()))
+    if skipped:
+        raise Exit(1)
+
+
+def evaluate(
+    words: Annotated[list[str], Argument(metavar="[MODEL] DATA", help=f"MODEL is {MODEL_HELP}")],
+    split: Split = None,
+    state: State = None,
+    backend: Backend = None,
+    report: Annotated[Path | None, Option(metavar="FILE", help="Also write an HTML page.")] = None,
+    json: Json = False,
+) -> None:
+    """Score a model on labelled data: on its test split, where it has splits."""
+    from ..runtime.offline import run_on_images
+    from ..train.data import label_matrix, labelled_for, read_for, take_split
+    from ..train.metrics import score
+
+    if len(words) != (1 if state else 2):
+        raise RoadsceneError("give MODEL and DATA, or --state DIR and DATA")
+    data, classifier = Path(words[-1]), _classifier(None if state else words[0], state, backend)
+    schema, size = classifier.model.schema, classifier.model.architecture.size
+    examples = labelled_for(schema, take_split(read_for(schema, data), split, data), data)
+    probs = run_on_images(classifier.run, [example.path for example in examples], size, "scoring")
+    scores = score(schema, probs, label_matrix(examples, schema))
+    if report:
+        from ..train.report import write_report
+
+        write_report(report, f"{state or words[0]} on {data.name}", schema, examples, probs, scores)
+    if json:
+        print_json({"attributes": scores, "backend": classifier.description})
+        return
+    rows = [
+        (name, s.count, f"{s.accuracy:.1%}", f"{s.macro_f1:.3f}", "-" if s.auroc is None else f"{s.auroc:.3f}")
+        for name, s in scores.items()
+    ]
+    print_table(("attribute", "images", "accuracy", "macro F1", "AUROC"), *rows)
+
+
+def export(
+    model: Annotated[str, Argument(help=MODEL_HELP)],
+    out: Out,
+    retention: Annotated[list[Path] | None, Option(metavar="DATA", help="Labelled images that guard updates.")] = None,
+    check: Annotated[list[Path] | None, Option(metavar="DATA", help="Labelled images that may qualify INT8.")] = None,
+) -> None:
+    """Make a bundle for the vehicle, and build its engines for this machine."""
+    from ..models.manifest import ModelFolder, refuse_occupied
+
+    source = ModelFolder.named(model)
+    refuse_occupied(out)
+
+    from ..runtime import deploy
+
+    deploy.export(source, out, retention or [], check or [])
+
+
+def _classifier(model: str | None, state: Path | None, backend: str | None) -> "Classifier":
+    from ..models.manifest import ModelFolder
+    from ..runtime.bundles import ready
+    from ..runtime.offline import open_classifier
+    from ..runtime.state import State
+
+    if state is None:
+        return open_classifier(ready(ModelFolder.named(model or "starter")), backend or "auto")
+    if model:
+        raise RoadsceneError("give a model or --state, not both")
+    vehicle = State.existing(state)
+    versions = vehicle.versions()
+    tip = versions.folder(versions.ledger().current)
+    return open_classifier(versions.factory, backend or vehicle.settings().backend, tip)

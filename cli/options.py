@@ -1,0 +1,27 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from ..runtime import state
+
+MODEL_HELP = "`starter`, a checkpoint folder or a bundle folder."
+DATA_HELP = "A CSV table, [SPLIT/]ATTRIBUTE/CLASS/IMAGE folders, or BDD100K's label JSON."
+
+Data = Annotated[Path, Argument(help=DATA_HELP)]
+Model = Annotated[str | None, Option(metavar="MODEL", help=MODEL_HELP)]
+Out = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
+Config = Annotated[Path | None, Option(metavar="FILE", help="TOML settings. A flag overrides them.")]
+State = Annotated[Path | None, Option(metavar="DIR", help="The daemon's state folder.")]
+Backend = Annotated[str | None, Option(metavar="NAME", help="What runs the model. The default, `auto`, chooses.")]
+Split = Annotated[str | None, Option(metavar="NAME", help="train, val or test.")]
+Json = Annotated[bool, Option("--json", help="Print only JSON.")]
+
+
+def open_state(path: Path | None) -> "state.State":
+    from ..runtime import state
+
+    return state.State.existing(path)

@@ -1,0 +1,130 @@
+"""`label`, `update`, `status`, `history` and `rollback`: through the daemon, or on its folder while it is stopped."""
+
+import time
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..models.errors import RoadsceneError
+from ..runtime.messages import LabelRequest, Outcome, Trial
+from .options import Json, State, open_state
+from .output import print_json, print_table
+
+
+def label(
+    labels: Annotated[list[str] | None, Argument(metavar="ATTRIBUTE=CLASS...")] = None,
+    last: Annotated[str | None, Option(metavar="TIME", help="How far back, such as 30s or 5m.")] = None,
+    camera: Annotated[str | None, Option(metavar="NAME", help="All cameras by default.")] = None,
+    origin: Annotated[str, Option(metavar="NAME", help="Who says so.")] = "cli",
+    withdraw: Annotated[int | None, Option(metavar="ID", min=0, max=2**62, help="Take back this label.")] = None,
+    state: State = None,
+    json: Json = False,
+) -> None:
+    """Label the frames buffered in a span of time. To correct a label, label again."""
+    from ..runtime.client import Control, Labelled
+    from ..runtime.settings import seconds_in
+
+    vehicle = open_state(state)
+    if withdraw is not None and not labels:
+        done = Control(vehicle.path).withdraw(withdraw) if vehicle.running else vehicle.buffer().withdraw(withdraw)
+    else:
+        pairs = dict(text.partition("=")[::2] for text in labels or ())
+        if not last or not pairs or len(pairs) != len(labels or ()) or not all(pairs.values()) or withdraw is not None:
+            raise RoadsceneError("write it like `label weather=rainy --last 30s`, or `label --withdraw ID`")
+        request = LabelRequest(pairs, origin, camera, seconds_in(last))
+        if vehicle.running:
+            done = Control(vehicle.path).send(request, Labelled)
+        else:
+            done = vehicle.buffer().label_span(request, vehicle.versions().factory.schema, time.monotonic_ns())
+    if json:
+        print_json(done)
+    else:
+        print(f"label {done.id} is {'on' if labels else 'withdrawn from'} {done.frames} frames")
+
+
+def update(state: State = None, json: Json = False) -> None:
+    """Run one update now, and wait for its outcome."""
+    from ..runtime.client import Control
+
+    vehicle = open_state(state)
+    if vehicle.running:
+        outcome = Control(vehicle.path).update()
+    else:
+        from ..runtime.learning.child import run_update
+
+        outcome = run_update(vehicle)
+    _print_outcome(outcome, json)
+
+
+def status(state: State = None, json: Json = False) -> None:
+    """The version in use, the cameras, the buffer and updates."""
+    from ..runtime.client import Control
+
+    vehicle = open_state(state)
+    now = Control(vehicle.path).status() if vehicle.running else vehicle.status_while_stopped()
+    if json:
+        print_json(now)
+        return
+    buffer, last = now.buffer, now.update.last
+    print_table(
+        ("daemon", f"running on {now.backend} ({now.precision})" if now.running else "stopped"),
+        ("model", now.model),
+        *(
+            (f"camera {name}", f"{c.state}, {c.rate} fps, {c.drops} dropped, median {c.latency_ms.get('p50', '-')} ms")
+            for name, c in now.cameras.items()
+        ),
+        ("buffer", f"{buffer.frames} frames, {buffer.labelled} labelled, {buffer.bytes / 1e6:.0f} MB"),
+        ("update", f"{now.update.state}, {now.update.new_labels} newly labelled frames"),
+        *([("last", f"{last.outcome}: {last.reason}")] if last else ()),
+        *((f"trouble: {part}", text) for part, text in now.troubles.items()),
+    )
+
+
+def history(state: State = None, json: Json = False) -> None:
+    """The versions, and every update's outcome with its scores."""
+    versions = open_state(state).versions()
+    ledger = versions.ledger()
+    kept, current = [versions.name(number) for number in (0, *ledger.versions)], versions.name(ledger.current)
+    if json:
+        print_json({"current": current, "versions": kept, "history": ledger.history})
+        return
+    print("versions:", ", ".join(f"{name} (in use)" if name == current else name for name in kept))
+    for outcome in ledger.history:
+        print(time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(outcome.time)), end=" ")
+        _print_outcome(outcome, False)
+
+
+def rollback(
+    version: Annotated[str | None, Argument(help="From `history`, or `factory`. By default the one before.")] = None,
+    state: State = None,
+    json: Json = False,
+) -> None:
+    """Go back to an earlier version."""
+    from ..runtime.client import Control
+
+    vehicle = open_state(state)
+    if vehicle.running:
+        outcome = Control(vehicle.path).rollback(version)
+    else:
+        outcome = vehicle.versions().rollback(version, vehicle.buffer().newest_label())
+    _print_outcome(outcome, json)
+
+
+def _print_outcome(outcome: Outcome, json: bool) -> None:
+    if json:
+        print_json(outcome)
+        return
+    print(f"{outcome.outcome}: {outcome.reason}. In use: {outcome.version}")
+    for trial in outcome.trials:
+        print(f"  strength {trial.strength:g}, {'failed' if trial.objections else 'passed'}: {_scores(trial)}")
+
+
+def _scores(trial: Trial) -> str:
+    parts = [
+        f"{title} " + ", ".join(f"{name} {100 * (c.after - c.before):+.1f}" for name, c in changes.items())
+        for title, changes in (("new", trial.new), ("earlier", trial.earlier), ("retention", trial.retention))
+        if changes
+    ]
+    if trial.probe_shift:
+        parts.append(f"largest probe shift {max(trial.probe_shift.values()):.3f}")
+    return "; ".join(parts)

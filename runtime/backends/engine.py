@@ -1,0 +1,59 @@
+"""The one interface that a library implements to be a back end."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from ...models import manifest as files
+from ...models.errors import RoadsceneError
+from ...models.manifest import ModelFolder
+from ...models.reference import Precision
+
+Engine = Callable[[np.ndarray], np.ndarray]  # a full batch in; a result out that is good until the next call
+
+
+class UnavailableError(RoadsceneError):
+    """This machine lacks a back end's library or hardware."""
+
+
+class Part(NamedTuple):
+    """The trunk or the tip of a model, as an engine is to run it."""
+
+    model: ModelFolder
+    name: Literal["trunk", "tip"]
+    precision: Precision
+    batch: int
+
+    @property
+    def graph_file(self) -> str:
+        """The tip has no INT8 graph: it changes on the vehicle, where nothing could qualify it."""
+        if self.name == "tip":
+            return files.TIP_GRAPH
+        return files.TRUNK_INT8_GRAPH if self.precision == "int8" else files.TRUNK_GRAPH
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """What an engine built from it depends on."""
+        return self.model.manifest.files.get(self.graph_file), self.precision, self.batch
+
+    def half_graph(self) -> bytes:
+        """Made from the weights when wanted, so that a bundle need not carry it."""
+        from safetensors.numpy import load_file
+
+        from ...export.onnx_graph import tip_graph, trunk_graph
+
+        model = self.model
+        if self.name == "trunk":
+            graph = trunk_graph(load_file(model.file(files.TRUNK_WEIGHTS)), model.architecture, half=True)
+        else:
+            graph = tip_graph(load_file(model.file(files.TIP_WEIGHTS)), model.architecture, model.schema, half=True)
+        return graph.SerializeToString()
+
+
+class Library(Protocol):
+    """Making one raises `UnavailableError` where it cannot run."""
+
+    on_gpu: bool
+
+    def load(self, part: Part) -> Engine: ...

@@ -1,0 +1,52 @@
+"""OpenVINO on the CPU."""
+
+import io
+import sys
+from typing import Any
+
+import numpy as np
+
+from .cache import recall, remember
+from .engine import Engine, Part
+
+
+def import_openvino() -> Any:
+    """Without its model converter, which reports each import to Intel."""
+    sys.modules.setdefault("openvino.tools.ovc", None)  # pyright: ignore[reportArgumentType]
+    import openvino
+
+    return openvino
+
+
+class OpenVino:
+    on_gpu = False
+
+    def __init__(self, threads: int) -> None:
+        self.openvino = import_openvino()
+        self.core = self.openvino.Core()
+        self.threads = threads
+
+    def load(self, part: Part) -> Engine:
+        # Pinned threads could not move away from a busy core, and the vehicle's cores are shared.
+        config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": self.threads, "ENABLE_CPU_PINNING": False}
+        if part.precision == "fp32":  # otherwise it takes bfloat16 where the CPU has it
+            config["INFERENCE_PRECISION_HINT"] = "f32"
+        cpu = [self.core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
+        key = ("openvino", self.openvino.__version__, cpu, part.key)
+        if blob := recall(*key):
+            compiled = self.core.import_model(io.BytesIO(blob), "CPU", config)
+        else:
+            graph = self.core.read_model(part.model.file(part.graph_file))
+            graph.reshape([part.batch, *(size.get_length() for size in list(graph.input().partial_shape)[1:])])
+            compiled = self.core.compile_model(graph, "CPU", config)
+            compiled.export_model(stream := io.BytesIO())
+            remember(stream.getvalue(), *key)
+        request = compiled.create_infer_request()
+        source, result = request.get_input_tensor().data, request.get_output_tensor().data
+
+        def run(batch: np.ndarray) -> np.ndarray:
+            source[:] = batch
+            request.infer(share_outputs=True)
+            return result
+
+        return run

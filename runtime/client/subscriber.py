@@ -1,0 +1,154 @@
+"""Receiving labels, blocking or with asyncio."""
+
+import math
+import time
+from collections.abc import AsyncIterator, Generator, Iterator, Sequence
+
+import msgspec
+import zmq
+
+from ...models.errors import RoadsceneError
+from ...models.schema import canonical
+from .. import messages
+from ..messages import DEFAULT_ENDPOINT, Scene
+from .connection import Keys, connect, milliseconds
+
+_LOCAL = ("ipc://", "inproc://", "tcp://127.", "tcp://localhost:", "tcp://[::1]")
+_QUIET_NS = 3_000_000  # a message that follows this much silence was not waiting in any buffer
+
+
+class _Subscription:
+    def __init__(
+        self,
+        endpoint: str = DEFAULT_ENDPOINT,
+        attributes: Sequence[str] = (),
+        *,
+        camera: str | None = None,
+        keys: Keys | None = None,
+        same_host: bool | None = None,
+    ) -> None:
+        """By default every attribute of every camera. Give `same_host=False` where loopback is a tunnel."""
+        self._attributes = {canonical(name) for name in ([attributes] if isinstance(attributes, str) else attributes)}
+        self._camera = camera and canonical(camera)
+        self._socket = connect(zmq.SUB, endpoint, keys)
+        prefix = f"scene/{self._camera}/" if camera else "scene/"
+        for topic in [f"{prefix}{name} " for name in self._attributes if camera] or [prefix]:
+            self._socket.subscribe(topic)
+        self._same_host = endpoint.startswith(_LOCAL) if same_host is None else same_host
+        self._decode = msgspec.json.Decoder(Scene).decode
+        self._newest: dict[tuple[str, str], Scene] = {}
+        self._run, self._offset_ns = "", math.inf  # from the daemon's clock to this one
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def age_s(self, scene: Scene) -> float:
+        """Since capture. On another host it goes by the quickest arrival seen, and is infinite until there is one."""
+        if not self._same_host and (scene.run != self._run or self._offset_ns == math.inf):
+            return math.inf
+        age_ns = time.monotonic_ns() - scene.captured_ns - (0 if self._same_host else self._offset_ns)
+        return age_ns / 1e9 if age_ns >= 0 else math.inf
+
+    def _read(self, waited_ns: int) -> Scene | None:
+        scene = self._decode(messages.payload(self._socket.recv()))
+        if scene.run != self._run:
+            self._run, self._offset_ns = scene.run, math.inf
+        if waited_ns >= _QUIET_NS:  # the allowance lets the two clocks drift apart
+            arrival_ns = time.monotonic_ns() - scene.captured_ns - scene.latency_ms * 1e6
+            self._offset_ns = min(self._offset_ns + waited_ns / 1000, arrival_ns)
+        if self._attributes and scene.attribute not in self._attributes:
+            return None
+        self._newest[scene.camera, scene.attribute] = scene
+        return scene
+
+    # The two searches yield how long to wait for a message, and are sent whether one came.
+
+    def _next(self, timeout_s: float | None) -> Generator[float | None, bool, Scene | None]:
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        while True:
+            before_ns = time.monotonic_ns()
+            if not (yield None if deadline is None else max(deadline - time.monotonic(), 0)):
+                return None
+            if scene := self._read(time.monotonic_ns() - before_ns):
+                return scene
+
+    def _latest(
+        self, attribute: str, max_age_s: float, camera: str | None, wait_s: float
+    ) -> Generator[float | None, bool, Scene | None]:
+        key = (canonical(camera) if camera else self._camera or "front", canonical(attribute))
+        if (self._attributes and key[1] not in self._attributes) or self._camera not in (None, key[0]):
+            raise RoadsceneError(f"this subscriber does not take scene/{key[0]}/{key[1]}")
+        deadline = time.monotonic() + wait_s
+        while True:
+            while self._socket.poll(0):
+                self._read(0)
+            if key in self._newest and self.age_s(self._newest[key]) <= max_age_s:
+                return self._newest[key]
+            left_s = deadline - time.monotonic()
+            if left_s <= 0 or not (yield from self._next(left_s)):
+                return None
+
+
+class Subscriber(_Subscription):
+    """Iterate over every message, or ask for the latest. It belongs to one thread."""
+
+    def __enter__(self) -> "Subscriber":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Scene]:
+        while scene := self.receive():
+            yield scene
+
+    def receive(self, timeout_s: float | None = None) -> Scene | None:
+        return self._follow(self._next(timeout_s))
+
+    def latest(
+        self, attribute: str, max_age_s: float = 0.5, *, camera: str | None = None, wait_s: float = 0.5
+    ) -> Scene | None:
+        """The newest message if it is fresh, or else the next to come within `wait_s`. None means stale."""
+        return self._follow(self._latest(attribute, max_age_s, camera, wait_s))
+
+    def _follow(self, search: Generator[float | None, bool, Scene | None]) -> Scene | None:
+        try:
+            wait_s = next(search)
+            while True:
+                wait_s = search.send(bool(self._socket.poll(milliseconds(wait_s))))
+        except StopIteration as end:
+            return end.value
+
+
+class AsyncSubscriber(_Subscription):
+    """`Subscriber` for asyncio."""
+
+    async def __aenter__(self) -> "AsyncSubscriber":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aiter__(self) -> AsyncIterator[Scene]:
+        while scene := await self.receive():
+            yield scene
+
+    async def receive(self, timeout_s: float | None = None) -> Scene | None:
+        return await self._follow(self._next(timeout_s))
+
+    async def latest(
+        self, attribute: str, max_age_s: float = 0.5, *, camera: str | None = None, wait_s: float = 0.5
+    ) -> Scene | None:
+        return await self._follow(self._latest(attribute, max_age_s, camera, wait_s))
+
+    async def _follow(self, search: Generator[float | None, bool, Scene | None]) -> Scene | None:
+        from zmq.asyncio import Poller
+
+        poller = Poller()
+        poller.register(self._socket, zmq.POLLIN)
+        try:
+            wait_s = next(search)
+            while True:
+                wait_s = search.send(bool(await poller.poll(milliseconds(wait_s))))
+        except StopIteration as end:
+            return end.value

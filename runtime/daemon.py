@@ -1,0 +1,124 @@
+"""`roadscene run`: cameras in, labels out."""
+
+import logging
+import threading
+import time
+from contextlib import ExitStack
+
+import numpy as np
+import zmq
+
+from .backends.backend import refuse_unknown
+from .camera import Camera
+from .channel import Channel
+from .control import ControlServer
+from .learning.buffer import Buffer
+from .learning.install import install
+from .learning.learner import Learner
+from .learning.recorder import Recorder
+from .learning.schedule import Schedule
+from .live_model import LiveModel
+from .messages import Status
+from .publisher import Publisher
+from .settings import DaemonSettings
+from .sockets import Curve
+from .sources import Source, parse_sources
+from .state import State
+from .troubles import Troubles
+
+log = logging.getLogger(__name__)
+
+TICK_S = 0.1
+STATUS_EVERY_S = 1.0
+
+
+class Daemon:
+    def __init__(self, settings: DaemonSettings, stop: threading.Event) -> None:
+        self.settings, self.stop = settings, stop
+        self.wake = threading.Event()
+        self.channels: dict[str, Channel] = {}
+
+    def run(self) -> None:
+        """Until `stop` is set, or every recording has ended."""
+        sources = parse_sources(self.settings.sources)
+        with ExitStack() as stack:
+            self._start(sources, stack)
+            self._frame_loop()
+        for channel in self.channels.values():
+            if channel.camera.failure:
+                raise channel.camera.failure
+
+    def status(self) -> Status:
+        now_ns = time.monotonic_ns()
+        return Status(
+            running=True,
+            run=self.publisher.run,
+            model=self.model.version,
+            backend=self.model.backend.name,
+            precision=self.model.backend.precision,
+            buffer=self.learner.buffer_status,
+            update=self.learner.status,
+            cameras={name: channel.status(now_ns) for name, channel in self.channels.items()},
+            troubles=self.troubles.current.copy(),
+        )
+
+    def _frame_loop(self) -> None:
+        cameras = [channel.camera for channel in self.channels.values()]
+        status_due = time.monotonic()
+        while not self.stop.is_set() and not all(camera.ended for camera in cameras):
+            for channel in self.channels.values():
+                channel.tick(time.monotonic_ns(), self.model.version)
+            if time.monotonic() >= status_due:
+                self.publisher.status(self.status())
+                status_due = time.monotonic() + STATUS_EVERY_S
+            self.wake.wait(TICK_S)
+            self.wake.clear()
+            self._label_newest(cameras)
+            self.publisher.send_events()
+
+    def _label_newest(self, cameras: list[Camera]) -> None:
+        captures = [capture for camera in cameras if (capture := camera.take())]
+        unlabelled = {capture.camera: capture for capture in captures}
+        if usable := [capture for capture in captures if not capture.fault]:
+            with self.troubles.watching("backend"):
+                version, features, probs = self.model(np.stack([capture.frame for capture in usable]))
+                for capture, its_features, its_probs in zip(usable, features, probs):
+                    self.recorder.offer(capture, its_features, its_probs)
+                    self.channels[capture.camera].label(unlabelled.pop(capture.camera), its_probs.tolist(), version)
+        for name, capture in unlabelled.items():
+            self.channels[name].refuse(capture, capture.fault or "backend_failed", self.model.version)
+
+    def _start(self, sources: list[Source], stack: ExitStack) -> None:
+        """Whatever can be refused quickly comes first, and nothing in the state folder changes before its lock."""
+        settings = self.settings
+        refuse_unknown(settings.backend)
+        schedule = Schedule(settings.update)
+        state = stack.enter_context(State.claim(settings.state))
+        context = zmq.Context()
+        stack.callback(context.destroy)
+        curve = Curve(context, settings.curve) if settings.curve.secret_key or settings.curve.clients else None
+        if curve:
+            stack.callback(curve.authenticator.stop)
+        self.publisher = Publisher(context, settings.publish, curve if settings.curve.publisher else None, self.wake)
+        stack.callback(self.publisher.send_events)
+        control = ControlServer(context, state, settings.control, curve)
+        self.troubles = Troubles(self.publisher.event)
+
+        versions = install(state, settings.model, self.publisher.event)
+        self.model = LiveModel(versions, settings, self.publisher.event)
+        with self.troubles.watching("state"):
+            state.remember(versions.line, settings)
+        buffer = Buffer(state.buffer_file, settings.buffer)
+        schema, backend = versions.factory.schema, self.model.backend
+        self.recorder = Recorder(buffer, schema, backend.features_key, self.troubles)
+        self.learner = Learner(state, buffer, self.model, schedule, self.troubles)
+        for source in sources:
+            camera = Camera(source, versions.factory.architecture.size, settings.camera, settings.loop, self.wake)
+            self.channels[camera.name] = Channel(camera, schema, settings.smoothing, self.publisher)
+            stack.callback(camera.stop)
+            camera.start()
+        stack.enter_context(self.recorder.running())
+        stack.enter_context(control.running(self.recorder, self.learner, self.status))
+        stack.enter_context(self.learner.running())
+        choice = f"{backend}, chosen by auto" if settings.backend == "auto" else backend
+        log.info("model %s on %s; publishing on %s", self.model.version, choice, self.publisher.endpoint)

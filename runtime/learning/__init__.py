@@ -1,0 +1,1 @@
+"""Learning on the vehicle: buffer, schedule, update, gate and versions."""

@@ -1,0 +1,111 @@
+"""One update, from labelled features to the best candidate that passes the gate."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ...models import manifest as files
+from ...models.checkpoint import load_probes, load_tip
+from ...models.features import PackedFeatures
+from ...models.manifest import ModelFolder
+from ...models.network import Tip
+from ...train.calibration import fit_temperature, label_targets
+from ...train.inputs import InMemory
+from ...train.lfl import Lesson, Replay
+from ...train.loop import predict
+from ..messages import Trial
+from ..settings import UpdateSettings
+from .child import Verdict
+from .gate import FEWEST_RETENTION_LABELS, Answers, Exam, Gate, merit
+
+REPLAY_SHARE = 0.4
+
+
+class Frames(NamedTuple):
+    features: list[np.ndarray]
+    labels: np.ndarray
+
+
+class Material(NamedTuple):
+    train: Frames
+    new: Frames  # held out, and labelled since the version in use was made
+    earlier: Frames  # held out, from before
+
+
+class Memory:
+    """What the factory model knew: the retention set, split into a part to replay and a part to score, and probes."""
+
+    def __init__(self, factory: ModelFolder) -> None:
+        self.tip = load_tip(factory)
+        self.probes = list(load_probes(factory))
+        self.replay = None
+        self.scored = Frames([], np.zeros((0, len(factory.schema.attributes)), np.int64))
+        if factory.has(files.RETENTION):
+            packed = PackedFeatures.load(factory.file(files.RETENTION))
+            features, replayed = packed.unpack(), _replayed_rows(packed.labels)
+            self.scored = Frames(list(features[~replayed]), packed.labels[~replayed])
+            if replayed.any():
+                self.replay = Replay(features[replayed], _logits(self.tip, list(features[replayed])))
+        self.on_scored, self.on_probes = _probs(self.tip, self.scored.features), _probs(self.tip, self.probes)
+
+
+def search(memory: Memory, current: Tip, material: Material, settings: UpdateSettings) -> tuple[Verdict, Tip | None]:
+    """Tries the strengths from weak to strong, until one passes with less merit than another before it."""
+    new = Exam(material.new.labels, _probs(current, material.new.features))
+    earlier = Exam(material.earlier.labels, _probs(memory.tip, material.earlier.features))
+    retention = Exam(memory.scored.labels, memory.on_scored)
+    gate = Gate(current.schema, new, earlier, retention, memory.on_probes, settings.max_loss_points)
+    if lack := gate.missing_evidence():
+        return Verdict("skipped", lack), None
+    lesson = Lesson(current, material.train.features, material.train.labels, memory.replay)
+    trials: list[Trial] = []
+    best: tuple[Trial, Tip] | None = None
+    for strength in sorted(settings.strengths):
+        candidate = lesson.learn(strength, settings.epochs)
+        trials.append(trial := gate.judge(strength, _calibrated_answers(candidate, memory, material)))
+        if best and merit(trial) <= merit(best[0]):
+            break
+        if not trial.objections:
+            best = trial, candidate
+    if best is None:
+        nearest = min(trials, key=lambda trial: len(trial.objections))
+        return Verdict("rejected", "; ".join(nearest.objections), None, trials), None
+    gains = ", ".join(f"{name} {c.before:.1%} to {c.after:.1%}" for name, c in best[0].new.items())
+    return Verdict("promoted", f"better on held-out new frames: {gains}", best[0].strength, trials), best[1]
+
+
+def _calibrated_answers(candidate: Tip, memory: Memory, material: Material) -> Answers:
+    """Sets each temperature by all the evidence: the held-out labels, and the factory's confidence on old data."""
+    exams = (material.new, material.earlier, memory.scored)
+    logits = [_logits(candidate, features) for features in (*(exam.features for exam in exams), memory.probes)]
+    labels = torch.from_numpy(np.concatenate([material.new.labels, material.earlier.labels]))
+    labelled, old = torch.cat(logits[:2]), torch.cat(logits[2:])
+    factory = torch.from_numpy(np.concatenate([memory.on_scored, memory.on_probes]))
+    for index, columns in enumerate(candidate.schema.columns.values()):
+        known = torch.nonzero(labels[:, index] >= 0)[: len(old) // 2, 0]  # new labels may be wrong, so they never rule
+        targets = label_targets(labels[known, index], columns.stop - columns.start)
+        candidate.temperature[index] = fit_temperature(
+            torch.cat([labelled[known, columns], old[:, columns]]), torch.cat([targets, factory[:, columns]])
+        )
+    return Answers(*(candidate.probabilities(part).numpy() for part in logits))
+
+
+def _replayed_rows(labels: np.ndarray) -> np.ndarray:
+    """The same rows in every update, since what was ever replayed cannot be scored. Scoring is served first."""
+    spare = np.maximum((labels >= 0).sum(0) - FEWEST_RETENTION_LABELS, 0)
+    spare[(labels >= 0).sum(0) < FEWEST_RETENTION_LABELS] = len(labels)  # such an attribute is not scored here
+    replayed = np.zeros(len(labels), bool)
+    for row in np.random.default_rng(0).permutation(len(labels))[: int(REPLAY_SHARE * len(labels))]:
+        if (spare[labels[row] >= 0] > 0).all():
+            spare -= labels[row] >= 0
+            replayed[row] = True
+    return replayed
+
+
+def _logits(tip: Tip, features: list[np.ndarray]) -> torch.Tensor:
+    return predict(tip, InMemory(features)).logits if features else torch.empty(0, sum(tip.schema.sizes))
+
+
+def _probs(tip: Tip, features: list[np.ndarray]) -> np.ndarray:
+    return tip.probabilities(_logits(tip, features)).numpy()

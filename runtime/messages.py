@@ -1,0 +1,183 @@
+"""Everything that crosses a socket. A published message is one frame: the topic, a space, and a JSON object."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, json, structs
+
+VERSION = 1
+DEFAULT_ENDPOINT = "tcp://127.0.0.1:5556"
+
+_encode = json.Encoder().encode
+
+
+class Header(Struct, kw_only=True):
+    v: int = VERSION
+    run: str  # changes at each start
+    camera: str
+    seq: int  # counts this run's captured frames, so a gap is a drop
+    captured_ns: int  # the daemon's monotonic clock
+    time: float  # Unix seconds
+    latency_ms: float  # from capture to send
+    model: str
+    valid: bool
+    reason: str | None = None  # why it is not valid
+
+
+class Reading(Struct):
+    """One attribute of one frame. All four are null where the frame is not valid."""
+
+    label: str | None = None  # smoothed; null when unsure
+    confidence: float | None = None  # the smoothed probability of the leading class
+    probs: dict[str, float] | None = None  # this frame's, calibrated
+    since_ns: int | None = None  # when this label began
+
+
+class Scene(Header, kw_only=True):
+    """Topic `scene/CAMERA/ATTRIBUTE`."""
+
+    attribute: str
+    label: str | None
+    confidence: float | None
+    probs: dict[str, float] | None
+    since_ns: int | None
+
+
+class Frame(Header, kw_only=True):
+    """Topic `frame/CAMERA`."""
+
+    attributes: dict[str, Reading]
+
+
+class Change(Struct):
+    """A score before and after an update, as fractions."""
+
+    before: float
+    after: float
+    count: int
+
+
+class Trial(Struct):
+    """One candidate of an update, as the gate saw it."""
+
+    strength: float
+    new: dict[str, Change]  # accuracy on held-out new frames, against the version in use
+    earlier: dict[str, Change]  # accuracy on the held-out frames of earlier updates, against the factory model
+    retention: dict[str, Change]  # accuracy on the retention set, against the factory model
+    probe_shift: dict[str, float]  # for the attributes that the retention set cannot judge
+    objections: list[str]  # none means that it passed
+
+
+class Outcome(Struct, kw_only=True):
+    """An entry of the history."""
+
+    outcome: Literal["promoted", "rejected", "skipped", "rollback"]
+    reason: str
+    version: str  # in use afterwards
+    time: float
+    seconds: float = 0.0
+    strength: float | None = None  # of the trial that was promoted
+    trials: list[Trial] = []
+
+
+class Event(Struct):
+    """Topic `event`."""
+
+    kind: str
+    time: float
+    detail: dict[str, object]
+
+
+class CameraStatus(Struct):
+    state: str  # `ok`, or why its frames are not valid
+    rate: float  # labelled frames a second
+    frames: int
+    drops: int
+    latency_ms: dict[str, float]  # p50, p90 and p99 of recent frames
+
+
+class BufferStatus(Struct):
+    frames: int = 0
+    labelled: int = 0
+    bytes: int = 0
+
+
+class UpdateStatus(Struct):
+    state: Literal["idle", "running", "paused"] = "idle"
+    parked: bool = False
+    new_labels: int = 0  # frames labelled since the last attempt
+    last: Outcome | None = None  # without its trials
+
+
+class Status(Struct, kw_only=True):
+    """Topic `status`."""
+
+    running: bool
+    run: str | None = None
+    model: str
+    backend: str | None = None
+    precision: str | None = None
+    buffer: BufferStatus
+    update: UpdateStatus
+    cameras: dict[str, CameraStatus] = {}
+    troubles: dict[str, str] = {}  # by part of the daemon
+
+
+class Labelled(Struct):
+    """The reply to `label` and `withdraw`."""
+
+    id: int
+    frames: int
+
+
+_Name = Annotated[str, Meta(min_length=1, max_length=200)]
+_Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class _Request(Struct, tag_field="op", forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class LabelRequest(_Request, tag="label"):
+    labels: Annotated[dict[_Name, _Name], Meta(min_length=1)]
+    origin: _Name = "unknown"
+    camera: _Name | None = None
+    last_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    from_ns: _Number | None = None
+    to_ns: _Number | None = None
+
+
+class WithdrawRequest(_Request, tag="withdraw"):
+    id: _Number
+
+
+class ParkedRequest(_Request, tag="parked"):
+    value: bool
+
+
+class UpdateRequest(_Request, tag="update"):
+    wait: bool = True
+
+
+class RollbackRequest(_Request, tag="rollback"):
+    version: _Name | None = None
+
+
+class StatusRequest(_Request, tag="status"):
+    pass
+
+
+Request = LabelRequest | WithdrawRequest | ParkedRequest | UpdateRequest | RollbackRequest | StatusRequest
+
+
+def scenes_of(frame: Frame) -> list[Scene]:
+    header = structs.asdict(frame)
+    readings = header.pop("attributes")
+    return [Scene(**header, attribute=name, **structs.asdict(reading)) for name, reading in readings.items()]
+
+
+def encode(topic: str, message: Struct) -> bytes:
+    return b"%b %b" % (topic.encode(), _encode(message))
+
+
+def payload(frame: bytes) -> bytes:
+    return frame.partition(b" ")[2]

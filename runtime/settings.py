@@ -1,0 +1,77 @@
+"""The daemon's config file."""
+
+import re
+from typing import Annotated
+
+from msgspec import Meta
+
+from ..models.errors import RoadsceneError
+from ..models.settings import Count, Fraction, NonNegative, Positive, Settings, Whole
+from .messages import DEFAULT_ENDPOINT
+
+_UNITS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+class CameraSettings(Settings, frozen=True):
+    stall_s: Positive = 0.7  # a live camera that gives no frame for this long is not valid
+    frozen_s: Positive = 1.0  # nor is one that repeats a frame for this long
+    folder_fps: Positive = 10
+
+
+class SmoothingSettings(Settings, frozen=True):
+    time_constant_s: NonNegative = 0.4
+    hold_s: NonNegative = 0.4  # how long another class must lead before it takes over
+    min_confidence: Fraction = 0.4
+
+
+class ControlSettings(Settings, frozen=True):
+    endpoint: str | None = None  # served as well as the state folder's own socket
+    group: str | None = None  # may use an IPC endpoint
+
+
+class CurveSettings(Settings, frozen=True):
+    secret_key: str | None = None  # the daemon's .key_secret file
+    clients: str | None = None  # a folder of the .key files that may connect
+    publisher: bool = True
+
+
+class BufferSettings(Settings, frozen=True):
+    quota_mb: Whole = 2000  # 0 keeps no frames
+    free_floor_mb: Whole = 1000
+    spacing_s: NonNegative = 1.0
+
+
+class UpdateSettings(Settings, frozen=True):
+    every: str = "24h"  # or `never`
+    cron: str | None = None  # in place of `every`, in local time
+    min_new_labels: Count = 100
+    only_parked: bool = False
+    strengths: Annotated[tuple[NonNegative, ...], Meta(min_length=1)] = (0.1, 0.3, 1.0, 3.0)
+    epochs: Count = 4
+    max_loss_points: NonNegative = 2.0
+    memory_mb: Count = 6000
+    time_limit_s: Positive = 3600
+    keep_versions: Count = 5
+
+
+class DaemonSettings(Settings, frozen=True):
+    sources: tuple[str, ...] = ()
+    model: str | None = None
+    state: str | None = None
+    publish: str = DEFAULT_ENDPOINT
+    backend: str = "auto"
+    threads: Annotated[int, Meta(ge=0, le=1024)] = 0  # for a CPU back end; 0 is one a core
+    loop: bool = False
+    camera: CameraSettings = CameraSettings()
+    smoothing: SmoothingSettings = SmoothingSettings()
+    control: ControlSettings = ControlSettings()
+    curve: CurveSettings = CurveSettings()
+    buffer: BufferSettings = BufferSettings()
+    update: UpdateSettings = UpdateSettings()
+
+
+def seconds_in(duration: str) -> float:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([a-z]*)", duration.strip().lower())
+    if not match or match[2] not in _UNITS or float(match[1]) == 0:
+        raise RoadsceneError(f"{duration!r} is not a length of time; write it like 30s, 5m, 24h or 7d")
+    return float(match[1]) * _UNITS[match[2]]

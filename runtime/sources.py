@@ -1,0 +1,146 @@
+"""What a `--source` names, and how to read frames from it."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import cv2
+import numpy as np
+
+from ..models import drive
+from ..models.errors import RoadsceneError
+from ..models.prepare import images_in, is_image, read_image
+from ..models.schema import canonical
+
+log = logging.getLogger(__name__)
+
+VIDEO_SUFFIXES = frozenset({".avi", ".h264", ".m4v", ".mjpeg", ".mkv", ".mov", ".mp4", ".mpg", ".ts", ".webm", ".wmv"})
+RENDERED = "rendered:"
+MAX_CAMERAS = 16
+_OPEN_TIMEOUT_MS, _READ_TIMEOUT_MS = 5000, 2000
+_SHORTEST_S, _USUAL_S, _LONGEST_S = 1 / 250, 1 / 30, 5.0  # between a recording's frames
+
+Kind = Literal["index", "device", "url", "gstreamer", "video", "images", "rendered"]
+Frames = Iterator[tuple[np.ndarray, float]]  # each image, and the seconds from the one before it
+
+
+class Source(NamedTuple):
+    camera: str
+    kind: Kind
+    address: str
+
+    @property
+    def live(self) -> bool:
+        return self.kind in ("index", "device", "url", "gstreamer")
+
+
+def parse_sources(texts: Sequence[str]) -> list[Source]:
+    if not 0 < len(texts) <= MAX_CAMERAS:
+        raise RoadsceneError(f"give 1 to {MAX_CAMERAS} cameras with --source, such as `--source 0` or `--source a.mp4`")
+    sources = []
+    for number, text in enumerate(texts, 1):
+        named = re.fullmatch(r"([^\W_][\w-]*)=(.*)", text, re.DOTALL)
+        if named and not _exists(text):
+            camera, text = canonical(named[1]), named[2]
+        else:
+            camera = "front" if number == 1 else f"camera{number}"
+        if camera in (source.camera for source in sources):
+            raise RoadsceneError(f"two cameras are named {camera!r}; name each, as in `--source rear=1`")
+        sources.append(Source(camera, _kind(text), text))
+    return sources
+
+
+def frames(source: Source, folder_fps: float) -> Frames:
+    if source.kind == "video":
+        return video_frames(Path(source.address))
+    if source.kind == "images":
+        return _image_frames(Path(source.address), 1 / folder_fps)
+    if source.kind == "rendered":
+        return ((drive.render(n / drive.FPS), 1 / drive.FPS) for n in range(int(drive.DURATION_S * drive.FPS)))
+    return _live_frames(source)
+
+
+def video_frames(path: Path) -> Frames:
+    capture = cv2.VideoCapture(str(path.resolve()), cv2.CAP_FFMPEG)
+    try:
+        capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
+        rate, before_s = capture.get(cv2.CAP_PROP_FPS), None
+        while (read := capture.read())[0]:
+            at_s = capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
+            yield read[1], frame_interval(0 if before_s is None else at_s - before_s, rate)
+            before_s = at_s
+        if before_s is None:
+            raise RoadsceneError(f"{path} is damaged, or is not a video or an image that OpenCV reads")
+    finally:
+        capture.release()
+
+
+def frame_interval(stamped_s: float, rate: float) -> float:
+    """By the timestamps, else by the header's rate: recorders get each of them wrong."""
+    for interval in (stamped_s, 1 / rate if rate > 0 else 0):
+        if _SHORTEST_S <= interval <= _LONGEST_S:
+            return interval
+    return _USUAL_S
+
+
+def _image_frames(path: Path, interval_s: float) -> Frames:
+    usable = False
+    for file in images_in(path) if path.is_dir() else [path]:
+        try:
+            image = read_image(file)
+        except RoadsceneError as error:
+            log.warning("%s", error)
+            continue
+        usable = True
+        yield image, interval_s
+    if not usable:
+        raise RoadsceneError(f"{path} holds no image that can be read")
+
+
+def _live_frames(source: Source) -> Frames:
+    timeouts = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, _OPEN_TIMEOUT_MS, cv2.CAP_PROP_READ_TIMEOUT_MSEC, _READ_TIMEOUT_MS]
+    if source.kind == "index":
+        capture = cv2.VideoCapture(int(source.address))
+    elif source.kind == "device":
+        capture = cv2.VideoCapture(source.address, cv2.CAP_FFMPEG if Path(source.address).is_fifo() else cv2.CAP_V4L2)
+    elif source.kind == "gstreamer":
+        capture = cv2.VideoCapture(source.address, cv2.CAP_GSTREAMER, timeouts)
+    else:  # Each further decoder thread would hold back a frame.
+        capture = cv2.VideoCapture(source.address, cv2.CAP_FFMPEG, [*timeouts, cv2.CAP_PROP_N_THREADS, 1])
+    try:
+        while (read := capture.read())[0]:
+            image = read[1]
+            yield cv2.cvtColor(image, cv2.COLOR_GRAY2BGR) if image.ndim == 2 else image[..., :3], 0.0
+    finally:
+        capture.release()
+
+
+def _exists(text: str) -> bool:
+    return 0 < len(text) < 4096 and max(map(len, text.encode().split(b"/"))) < 256 and Path(text).exists()
+
+
+def _kind(text: str) -> Kind:
+    path = Path(text)
+    if text == RENDERED:
+        return "rendered"
+    if re.fullmatch(r"[0-9]{1,4}", text):
+        return "index"
+    if _exists(text):
+        if path.is_dir() or is_image(path):
+            next(_image_frames(path, 0))
+            return "images"
+        if path.is_file():
+            next(video_frames(path))
+            return "video"
+        return "device"
+    if text.startswith("/dev/"):  # it may be plugged in later
+        return "device"
+    if re.match(r"\w+://", text):
+        return "url"
+    if "!" in text:
+        if not cv2.videoio_registry.hasBackend(cv2.CAP_GSTREAMER):
+            raise RoadsceneError("this OpenCV has no GStreamer (PyPI's never has); use JetPack's or your system's")
+        return "gstreamer"
+    raise RoadsceneError(f"no source {text!r}; give a camera index, device, URL, GStreamer pipeline, video or folder")
