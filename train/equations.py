@@ -27,6 +27,11 @@ def trunk_rate_share(steps: float) -> float:
     return min(steps / FULL_RATE_STEPS, 1.0)
 
 
+def refine_rate_share(steps: float) -> float:
+    """A few dozen steps at the paper's full rate undo more than they teach."""
+    return min(max(steps / 150, 0.3), 1.0)
+
+
 def _per_cycle(retained: float, cycles: int) -> float:
     """One cycle of a shorter run forgets as much as the paper's cycles that it stands for."""
     return retained ** (PAPER_CYCLES / cycles)

@@ -50,7 +50,8 @@ def fine_tune(
             losses = losses + equations.divergence(output.logits, anchor[rows], schema.sizes)[:, held].sum(1)
         return losses.mean()
 
-    trainer = Trainer(network, settings.refine.peak_rate, settings.weight_decay)
+    share = equations.refine_rate_share(epochs * len(labels) / settings.batch_size)
+    trainer = Trainer(network, share * settings.refine.peak_rate, settings.weight_decay)
     for epoch in range(journal.resume(trainer, [mean_losses]) if journal else 0, epochs):
         seed = seed_for(settings.seed, epoch)
         plan = shuffled(np.arange(len(labels)), settings.batch_size, seed)

@@ -1,0 +1,114 @@
+"""KAA from single-label data: against one model per task, against no distillation, and the paper's Table III."""
+
+import random
+import time
+from pathlib import Path
+
+import rig
+from msgspec.structs import replace
+
+from roadscene.models.backbone import new_network
+from roadscene.models.schema import Schema
+from roadscene.train.data import Example, classes_in, label_matrix, read_examples
+from roadscene.train.inputs import FeatureCache
+from roadscene.train.loop import predict
+from roadscene.train.metrics import accuracies
+
+ATTRIBUTES = ("time_of_day", "weather", "scene")
+
+
+def thirds(data: Path, most: int | None = None) -> dict[str, Path]:
+    """BDD100K's rides dealt into three single-label tables, and RTK. `most` caps the training images of each."""
+    bdd = read_examples(data / "bdd100k.csv")
+    rides = sorted({example.group for example in bdd})
+    task = {ride: ATTRIBUTES[index % 3] for index, ride in enumerate(rides)}
+    sets = {name: [e for e in bdd if task[e.group] == name and name in e.labels] for name in ATTRIBUTES}
+    sets["road_surface"] = read_examples(data / "rtk.csv")
+    return {name: rig.table(f"{name}-{most or 'all'}", capped(found, most), name) for name, found in sets.items()}
+
+
+def capped(examples: list[Example], most: int | None) -> list[Example]:
+    if most is None:
+        return [example for example in examples if example.split != "test"]
+    shuffled = random.Random(0).sample(examples, len(examples))
+    return [e for e in shuffled if e.split == "train"][:most] + [e for e in shuffled if e.split == "val"][: most // 8]
+
+
+def every_class(data: Path, *tables: str) -> list[str]:
+    """Config lines that name the classes, since a subset may miss a rare one."""
+    classes = classes_in([e for name in tables for e in read_examples(data / f"{name}.csv")], Schema({}))
+    return ["[schema]", *(f"{name} = {values}" for name, values in classes.items())]
+
+
+def foundation(data: Path) -> Path:
+    config = rig.config("kaa", *every_class(data, "bdd100k", "rtk"))
+    return rig.made("kaa", "train", *thirds(data).values(), "--freeze-trunk", "--cycles", 10, "--config", config)
+
+
+def tested(model: Path, data: Path) -> dict[str, float]:
+    return rig.tested(model, data / "bdd100k.csv", data / "rtk.csv")
+
+
+def joint(data: Path) -> None:
+    started = time.monotonic()
+    model = foundation(data)
+    print(f"KAA took {time.monotonic() - started:.0f} s")
+    rig.record("kaa", "kaa", tested(model, data))
+
+
+def single(data: Path) -> None:
+    scores, config = {}, rig.config("single")
+    for name, table in thirds(data).items():
+        model = rig.made(f"single-{name}", "refine", rig.SWIN_T, table, "--epochs", 4, "--config", config)
+        scores |= tested(model, data)
+    rig.record("kaa", "one model per task", scores)
+
+
+def whole_backbone(data: Path, distillation: str) -> None:
+    lines = ["batch_size = 16", *every_class(data, "bdd100k", "rtk"), "[kaa]", f'distillation = "{distillation}"']
+    name = f"whole-{distillation}"
+    model = rig.made(name, "train", *thirds(data, 96).values(), "--cycles", 8, "--config", rig.config(name, *lines))
+    rig.record("kaa", f"whole backbone, distillation {distillation}", tested(model, data))
+
+
+def stages(data: Path) -> None:
+    """Table III. As in the paper, the baseline's heads are untrained, and a round is 1% of the pool."""
+    bdd = read_examples(data / "bdd100k.csv")
+    test = [example for example in bdd if example.split == "test"]
+    baseline = new_network(rig.SWIN_T, Schema.of(classes_in(bdd, Schema({}))), projector_width=256)
+    logits = predict(baseline, FeatureCache(baseline, rig.WORK / "features")([e.path for e in test])).logits
+    rig.record(
+        "kaa", "imagenet baseline", accuracies(baseline.schema, logits.numpy(), label_matrix(test, baseline.schema))
+    )
+    pool = rig.table("pool", [example for example in bdd if example.split == "train"])
+    targets = rig.table("targets", [replace(e, labels={}) for e in bdd if e.split == "val"])
+    options = [
+        "--pool",
+        pool,
+        "--targets",
+        targets,
+        "--oracle",
+        pool,
+        "--budget",
+        60,
+        "--selector",
+        "cal",
+        "--epochs",
+        4,
+    ]
+    model = rig.made("kaa-cal", "refine", foundation(data), *options, "--config", rig.config("kaa-cal"))
+    rig.record("kaa", "kaa then cal", tested(model, data))
+
+
+PARTS = {
+    "joint": joint,
+    "single": single,
+    "distilled": lambda data: whole_backbone(data, "all"),
+    "undistilled": lambda data: whole_backbone(data, "none"),
+    "stages": stages,
+}
+
+if __name__ == "__main__":
+    args = rig.arguments(__doc__, PARTS)
+    for part in args.only:
+        PARTS[part](args.data)

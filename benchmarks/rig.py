@@ -1,0 +1,101 @@
+"""What every benchmark needs: its folders, its data tables, the command line, and a place for results."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from roadscene.models.manifest import ModelFolder
+from roadscene.train.data import Example, label_matrix, read_for
+from roadscene.train.tables import write_table
+
+HERE = Path(__file__).resolve().parent
+WORK = HERE / "work"
+RESULTS = HERE / "results"
+SWIN_T = "swin_tiny_patch4_window7_224.ms_in1k"
+SWIN_B = "swin_base_patch4_window7_224.ms_in22k"
+ROADSCENE = [sys.executable, "-m", "roadscene"]
+
+
+def arguments(description: str | None, parts: Iterable[str] = ()) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=lambda text: Path(text).resolve(), help="the folder that docs/data.md describes")
+    if parts := list(parts):
+        parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    WORK.mkdir(exist_ok=True)
+    return parser.parse_args()
+
+
+def roadscene(*words: object) -> str:
+    return subprocess.run([*ROADSCENE, *map(str, words)], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def accuracy(model: object, data: Path, *options: object) -> dict[str, float]:
+    words = ["eval", *([model] if model else []), data, "--json", *options]
+    return {name: scores["accuracy"] for name, scores in json.loads(roadscene(*words))["attributes"].items()}
+
+
+def tested(model: Path, *tables: Path) -> dict[str, float]:
+    """Test accuracy of a checkpoint as `eval` gives it, but through the shared feature cache."""
+    from roadscene.models.checkpoint import load_network
+    from roadscene.train.inputs import FeatureCache
+    from roadscene.train.loop import predict
+    from roadscene.train.metrics import accuracies
+
+    network = load_network(ModelFolder(model))
+    test = [e for data in tables for e in read_for(network.schema, data) if e.split == "test"]
+    logits = predict(network, FeatureCache(network, WORK / "features")([e.path for e in test])).logits
+    return accuracies(network.schema, logits.numpy(), label_matrix(test, network.schema))
+
+
+def table(name: str, examples: Sequence[Example], only: str | None = None) -> Path:
+    """A table in the work folder, with all of the examples' attributes or with one."""
+    columns = [only] if only else list(dict.fromkeys(a for example in examples for a in example.labels))
+    rows = [[str(e.path), e.split or "", e.group, *(e.labels.get(a, "") for a in columns)] for e in examples]
+    write_table(WORK / f"{name}.csv", ["path", "split", "group", *columns], rows)
+    return WORK / f"{name}.csv"
+
+
+def config(name: str, *lines: str) -> Path:
+    """Swin-T with the starter's narrow projector, and one feature cache for all benchmarks."""
+    shared = [f'arch = "{SWIN_T}"', "projector_width = 256", f"feature_cache = {json.dumps(str(WORK / 'features'))}"]
+    (WORK / f"{name}.toml").write_text("\n".join([*shared, *lines]) + "\n")
+    return WORK / f"{name}.toml"
+
+
+def made(name: str, *command: object) -> Path:
+    """The output folder of a roadscene command, which runs unless it has finished before."""
+    out = WORK / name
+    with FileLock(WORK / f"{name}.lock"):
+        if not (out / "model.json").exists() or (out / "unfinished").exists():
+            roadscene(*command, "--out", out)
+    return out
+
+
+def hardware() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    name = model[1] if model else platform.machine()
+    return re.sub(r"\W+", "-", f"{name} {os.cpu_count()} cores").lower()
+
+
+def results(name: str) -> dict[str, Any]:
+    path = RESULTS / hardware() / f"{name}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def record(name: str, key: str, value: object) -> None:
+    path = RESULTS / hardware() / f"{name}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rounded = json.loads(json.dumps(value), parse_float=lambda text: round(float(text), 4))
+    with FileLock(WORK / "results.lock"):
+        entries = sorted((results(name) | {key: rounded}).items())
+        path.write_text("{\n" + ",\n".join(f" {json.dumps(k)}: {json.dumps(v)}" for k, v in entries) + "\n}\n")
+    print(name, key, json.dumps(rounded), flush=True)

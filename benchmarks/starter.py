@@ -1,0 +1,92 @@
+"""The starter model's recipe: KAA, CAL for the road surface of city streets, fine-tuning, then packing.
+
+`select` writes the table that `starter_surfaces.csv` was filled in from. Its labels are model-labelled.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import rig
+from kaa import foundation
+from msgspec.structs import replace
+
+from roadscene.models import manifest as files
+from roadscene.models.checkpoint import load_network, load_probes, save_as_change
+from roadscene.models.manifest import ModelFolder
+from roadscene.models.storage import remove
+from roadscene.train.calibration import calibrate
+from roadscene.train.data import Example, label_matrix, read_examples
+from roadscene.train.inputs import FeatureCache
+from roadscene.train.loop import predict
+from roadscene.train.splits import training_splits
+from roadscene.train.tables import read_table
+
+RANK = 128
+BUDGET = 120
+TABLES = ("bdd100k", "dawn", "rtk")
+
+
+def select(data: Path) -> None:
+    bdd = read_examples(data / "bdd100k.csv")
+    pool = rig.table("starter-pool", [example for example in bdd if example.split == "train"][::2])
+    targets = rig.table("starter-targets", [example for example in bdd if example.split == "val"])
+    options = ["--pool", pool, "--targets", targets, "--budget", BUDGET, "--rounds", 1, "--selector", "cal"]
+    rig.roadscene("refine", foundation(data), *options, "--config", rig.config("starter"), "--out", rig.WORK / "picks")
+
+
+def sources(data: Path) -> list[Path]:
+    surfaces = {cells["path"]: cells["road_surface"] for _, cells in read_table(rig.HERE / "starter_surfaces.csv")}
+    picks = [
+        replace(example, labels={"road_surface": surfaces[example.path.name]})
+        for example in read_examples(data / "bdd100k.csv")
+        if surfaces.get(example.path.name)
+    ]
+    return [*(data / f"{name}.csv" for name in TABLES), rig.table("starter-surfaces", picks)]
+
+
+def train(data: Path) -> Path:
+    return rig.made(
+        "starter", "refine", foundation(data), *sources(data), "--epochs", 3, "--config", rig.config("starter")
+    )
+
+
+def pack(data: Path) -> None:
+    """The low-rank change is what ships, so it is what gets calibrated and qualified for INT8."""
+    trained, packed, bundle = ModelFolder(train(data)), rig.WORK / "starter-packed", rig.WORK / "starter-bundle"
+    for folder in (packed, bundle):
+        remove(folder)
+    network = load_network(save_as_change(load_network(trained), load_probes(trained), RANK, packed))
+    splits = training_splits(sources(data))
+    logits = predict(network, FeatureCache(network, rig.WORK / "features")([e.path for e in splits.val])).logits
+    calibrate(network.tip, logits, label_matrix(splits.val, network.schema))
+    model = save_as_change(network, load_probes(trained), RANK, packed)
+    surfaces: list[Example] = [example for example in splits.train if "road_surface" in example.labels]
+    rig.roadscene("export", packed, "--out", bundle, "--check", rig.table("starter-check", splits.val + surfaces[::4]))
+    qualified = ModelFolder(bundle)
+    shutil.copy(qualified.file(files.RANGES), packed)
+    ModelFolder.seal(packed, replace(model.manifest, int8_loss=qualified.manifest.int8_loss), [files.RANGES])
+    shutil.copytree(packed, files.STARTER, dirs_exist_ok=True)
+
+
+def score(data: Path) -> None:
+    """The shipped starter, as users run it."""
+    for name in TABLES:
+        scores = json.loads(rig.roadscene("eval", "starter", data / f"{name}.csv", "--json"))
+        for attribute in scores["attributes"].values():
+            del attribute["confusion"]
+        rig.record("starter", name, scores)
+    streets = [example.path for example in read_examples(data / "bdd100k.csv") if example.split == "test"]
+    clips = {name: [data / "videos" / f"{name}.mp4"] for name in ("highway_540p", "highway_720p")}
+    for name, paths in (clips | {"bdd100k": streets}).items():
+        lines = [json.loads(line) for line in rig.roadscene("classify", *paths, "--json").splitlines()]
+        share = sum(line["labels"]["road_surface"] == "asphalt" for line in lines) / len(lines)
+        rig.record("starter", f"asphalt in {name}", {"frames": len(lines), "share": share})
+
+
+PARTS = {"select": select, "train": train, "pack": pack, "score": score}
+
+if __name__ == "__main__":
+    args = rig.arguments(__doc__, PARTS)
+    for part in args.only:
+        PARTS[part](args.data)

@@ -1,0 +1,93 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from support import TINY, Daemon, NetworkCamera, drive, make_table, write_clip
+
+from roadscene.models.checkpoint import save_checkpoint
+from roadscene.models.manifest import ModelFolder
+from roadscene.models.network import SceneNet
+from roadscene.models.schema import Schema
+from roadscene.runtime.deploy import export
+from roadscene.train.refine import refine
+from roadscene.train.settings import RefineSettings, TrainSettings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # tiny models only lose by more
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ.setdefault(
+        "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "huggingface")
+    )
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(scope="session")
+def table(tmp_path_factory):
+    return make_table(tmp_path_factory.mktemp("data"), 300)
+
+
+@pytest.fixture(scope="session")
+def untrained(tmp_path_factory):
+    """A tiny Swin with random weights and no attribute yet, to stand for a backbone."""
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("untrained")
+    network = SceneNet(TINY, Schema.of({"road": ["blue", "green", "red"]}))
+    save_checkpoint(network, np.zeros((0, *TINY.feature_shape), np.float32), folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory, untrained, table):
+    out = tmp_path_factory.mktemp("checkpoint")
+    refine(untrained, [table], out, TrainSettings(refine=RefineSettings(epochs=12)))
+    return out
+
+
+@pytest.fixture(scope="session")
+def bundle(tmp_path_factory, checkpoint):
+    """With a retention set, in FP32."""
+    out = tmp_path_factory.mktemp("bundle")
+    export(ModelFolder(checkpoint), out, retention=[make_table(tmp_path_factory.mktemp("retention"), 300, seed=1)])
+    return out
+
+
+@pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    return write_clip(tmp_path_factory.mktemp("clip") / "red.avi", drive("red", 45))
+
+
+@pytest.fixture
+def start(bundle):
+    """Starts daemons on one state folder, whose path is short enough for a socket."""
+    folder, started = Path(tempfile.mkdtemp(prefix="rs-")), []
+
+    def start(*sources, model=bundle, **how):
+        started.append(Daemon(folder, model, sources, **how))
+        return started[-1]
+
+    start.folder = folder
+    yield start
+    for daemon in started:
+        daemon.process.kill()
+        daemon.process.wait()
+    assert not started or "Traceback" not in started[0].log.read_text(), started[0].log.read_text()
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def camera():
+    camera = NetworkCamera()
+    yield camera
+    camera.close()
