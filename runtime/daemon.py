@@ -12,7 +12,6 @@ from .backends.backend import refuse_unknown
 from .camera import Camera
 from .channel import Channel
 from .control import ControlServer
-from .learning.buffer import Buffer
 from .learning.install import install
 from .learning.learner import Learner
 from .learning.recorder import Recorder
@@ -108,7 +107,7 @@ class Daemon:
         self.model = LiveModel(versions, settings, self.publisher.event)
         with self.troubles.watching("state"):
             state.remember(versions.line, settings)
-        buffer = Buffer(state.buffer_file, settings.buffer)
+        buffer = state.buffer(settings.buffer)
         schema, backend = versions.factory.schema, self.model.backend
         self.recorder = Recorder(buffer, schema, backend.features_key, self.troubles)
         self.learner = Learner(state, buffer, self.model, schedule, self.troubles)

@@ -96,8 +96,11 @@ class State:
     def versions(self) -> Versions:
         return Versions(self.lines / self.settings().line)
 
-    def buffer(self) -> Buffer:
-        return Buffer(self.buffer_file, self.settings().buffer)
+    def buffer(self, settings: BufferSettings | None = None) -> Buffer:
+        def known_label() -> int:
+            return max(Versions(line).ledger().attempted_through for line in self.lines.iterdir())
+
+        return Buffer(self.buffer_file, settings or self.settings().buffer, known_label)
 
     def status_while_stopped(self) -> Status:
         versions, buffer = self.versions(), self.buffer()

@@ -65,7 +65,7 @@ def near_and_unsure(
     pool: np.ndarray, doubt: np.ndarray, targets: np.ndarray, labelled: np.ndarray, budget: int
 ) -> np.ndarray:
     """Of the images near the targets, those that the model is least sure of and that differ from each other."""
-    near = nearest_to_targets(pool, targets, SHORTLIST * budget)
+    near = nearest_to_targets(pool, targets, max(SHORTLIST * budget, 2 * len(targets)))  # no target goes unserved
     return near[core_set(pool[near], labelled, budget, doubt[near] + 1e-6)]
 
 

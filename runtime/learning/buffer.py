@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -56,8 +56,10 @@ def boot() -> str:
 
 
 class Buffer:
-    def __init__(self, path: Path, settings: BufferSettings) -> None:
-        self.db, self.settings = Database(path), settings
+    """`known_label` is the newest label that the ledger knows of. Numbers go on from it if the file was replaced."""
+
+    def __init__(self, path: Path, settings: BufferSettings, known_label: Callable[[], int] = lambda: 0) -> None:
+        self.db, self.settings, self.known_label = Database(path), settings, known_label
 
     def status(self) -> BufferStatus:
         counts = self.db.execute("SELECT count(*), count(newest_label), total(bytes) FROM frames").fetchone()
@@ -135,8 +137,9 @@ class Buffer:
 
     def label(self, frames: Sequence[int], labels: Mapping[str, str], origin: str) -> Labelled:
         """A later label overrules an earlier one for the attributes that it names."""
-        insert = "INSERT INTO labels VALUES (NULL, ?, ?, ?) RETURNING id"
-        (number,) = self.db.execute(insert, origin, time.time(), json.dumps(labels)).fetchall()[0]
+        insert = "INSERT INTO labels VALUES (?, ?, ?, ?)"
+        number = (self.newest_label() or self.known_label()) + 1
+        self.db.execute(insert, number, origin, time.time(), json.dumps(labels))
         self.db.connection.executemany("INSERT INTO marks VALUES (?, ?)", ((frame, number) for frame in frames))
         return Labelled(number, len(frames))
 

@@ -69,12 +69,18 @@ COMMIT;
 """
 
 
+def is_damage(error: BaseException) -> bool:
+    """A file that is full, locked or read-only raises a subclass, and is whole."""
+    return type(error) is sqlite3.DatabaseError
+
+
 class Database:
     """One connection for each thread, opened when first used. Several processes may share the file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._local = threading.local()
+        self._was_empty = path.exists() and not path.stat().st_size
 
     @property
     def connection(self) -> sqlite3.Connection:
@@ -96,18 +102,22 @@ class Database:
             yield
 
     def set_aside_if_damaged(self) -> str | None:
-        """For the daemon's start. The file is kept under another name, for whatever can be salvaged."""
+        """For the daemon's start. Returns what happened, if anything did."""
         try:
             self.execute("SELECT count(*) FROM frames")
         except sqlite3.DatabaseError as error:
-            if isinstance(error, sqlite3.OperationalError):  # full, locked or read-only, but whole
+            if not is_damage(error):
                 raise
-            vars(self._local).clear()
-            for suffix in ("-wal", "-shm", ""):
-                if (file := Path(f"{self.path}{suffix}")).exists():
-                    file.replace(f"{self.path}.damaged{suffix}")
-            return f"{self.path} was damaged ({error}), and is kept as {self.path.name}.damaged"
-        return None
+            return self.set_aside(error)
+        return f"{self.path} was empty" if self._was_empty else None
+
+    def set_aside(self, error: BaseException) -> str:
+        """The file is kept under another name, for whatever can be salvaged, and every thread starts on a new one."""
+        for suffix in ("-wal", "-shm", ""):
+            if (file := Path(f"{self.path}{suffix}")).exists():
+                file.replace(f"{self.path}.damaged{suffix}")
+        self._local = threading.local()
+        return f"{self.path} was damaged ({error}), and is kept as {self.path.name}.damaged"
 
     def _open(self) -> sqlite3.Connection:
         connection = sqlite3.connect(self.path, timeout=_BUSY_TIMEOUT_S, isolation_level=None)

@@ -16,6 +16,7 @@ from ..messages import Labelled, LabelRequest
 from ..threads import background
 from ..troubles import Troubles
 from .buffer import Buffer, NewFrame, boot
+from .database import is_damage
 from .sampling import Look, Sampler
 
 STRETCH_S = 20  # frames this close in time are held out together
@@ -76,9 +77,11 @@ class Recorder:
                 try:
                     with self.buffer.db.writing():
                         self._standing |= {offer.capture.camera: self._consider(offer) for offer in offers}
-                except BaseException:  # what was rolled back must not be remembered
+                except BaseException as error:  # what was rolled back must not be remembered
                     self._standing.clear()
                     self._samplers.clear()
+                    if is_damage(error):
+                        self.troubles.announce("buffer_replaced", {"reason": self.buffer.db.set_aside(error)})
                     raise
 
     def _consider(self, offer: _Offer) -> _Standing:
