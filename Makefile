@@ -1,0 +1,24 @@
+# EXTRA is cpu, gpu or jetson.
+EXTRA ?= cpu
+PYTHON ?= python3
+
+.PHONY: install demo test lint
+
+install: .venv/$(EXTRA)
+
+demo: install
+	.venv/bin/roadscene demo
+
+test: .venv/$(EXTRA),dev
+	.venv/bin/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+
+lint: .venv/$(EXTRA),dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/pyright
+
+# A stamp file, named after the extras that it stands for.
+.venv/$(EXTRA) .venv/$(EXTRA),dev: pyproject.toml
+	$(PYTHON) -m venv $(if $(filter jetson,$(EXTRA)),--system-site-packages) .venv
+	.venv/bin/pip install --quiet --editable '.[$(@F)]'
+	touch $@
