@@ -1,6 +1,6 @@
 """The starter model's recipe: KAA, CAL for the road surface of city streets, fine-tuning, then packing.
 
-`select` writes the table that `starter_surfaces.csv` was filled in from. Its labels are model-labelled.
+`select` writes the tables that `starter_surfaces.csv` was filled in from. Its labels are model-labelled.
 """
 
 import json
@@ -31,8 +31,9 @@ def select(data: Path) -> None:
     bdd = read_examples(data / "bdd100k.csv")
     pool = rig.table("starter-pool", [example for example in bdd if example.split == "train"][::2])
     targets = rig.table("starter-targets", [example for example in bdd if example.split == "val"])
-    options = ["--pool", pool, "--targets", targets, "--budget", BUDGET, "--rounds", 1, "--selector", "cal"]
-    rig.roadscene("refine", foundation(data), *options, "--config", rig.config("starter"), "--out", rig.WORK / "picks")
+    options = ["--pool", pool, "--targets", targets, "--budget", BUDGET, "--rounds", 1, "--config", rig.config("starter")]
+    for selector in ("cal", "mixed"):
+        rig.roadscene("refine", foundation(data), *options, "--selector", selector, "--out", rig.WORK / f"picks-{selector}")
 
 
 def sources(data: Path) -> list[Path]:

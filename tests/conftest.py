@@ -91,3 +91,10 @@ def camera():
     camera = NetworkCamera()
     yield camera
     camera.close()
+
+
+@pytest.fixture(scope="session")
+def lesson(tmp_path_factory):
+    """A colour that the model has never seen, and takes for blue."""
+    folder = tmp_path_factory.mktemp("lesson")
+    return make_table(folder, 100, seed=2, splits=["train"], roads=["teal"], relabel={"teal": "green"})
