@@ -25,9 +25,10 @@ SWIN_B = "swin_base_patch4_window7_224.ms_in22k"
 ROADSCENE = [sys.executable, "-m", "roadscene"]
 
 
-def arguments(description: str | None, parts: Iterable[str] = ()) -> argparse.Namespace:
+def arguments(description: str | None, parts: Iterable[str] = (), *, data: bool = True) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("data", type=lambda text: Path(text).resolve(), help="the folder that docs/data.md describes")
+    if data:
+        parser.add_argument("data", type=lambda text: Path(text).resolve(), help="see docs/data.md")
     if parts := list(parts):
         parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     WORK.mkdir(exist_ok=True)
@@ -94,6 +95,7 @@ def results(name: str) -> dict[str, Any]:
 def record(name: str, key: str, value: object) -> None:
     path = RESULTS / hardware() / f"{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
+    WORK.mkdir(exist_ok=True)
     rounded = json.loads(json.dumps(value), parse_float=lambda text: round(float(text), 4))
     with FileLock(WORK / "results.lock"):
         entries = sorted((results(name) | {key: rounded}).items())

@@ -25,15 +25,29 @@ from roadscene.train.tables import read_table
 RANK = 128
 BUDGET = 120
 TABLES = ("bdd100k", "dawn", "rtk")
+RTK_VALIDATION = ("rtk_works", "rtk_village_a")  # RTK has only three paved drives to train on, so none is held out
 
 
 def select(data: Path) -> None:
     bdd = read_examples(data / "bdd100k.csv")
     pool = rig.table("starter-pool", [example for example in bdd if example.split == "train"][::2])
     targets = rig.table("starter-targets", [example for example in bdd if example.split == "val"])
-    options = ["--pool", pool, "--targets", targets, "--budget", BUDGET, "--rounds", 1, "--config", rig.config("starter")]
+    options = [
+        "--pool",
+        pool,
+        "--targets",
+        targets,
+        "--budget",
+        BUDGET,
+        "--rounds",
+        1,
+        "--config",
+        rig.config("starter"),
+    ]
     for selector in ("cal", "mixed"):
-        rig.roadscene("refine", foundation(data), *options, "--selector", selector, "--out", rig.WORK / f"picks-{selector}")
+        rig.roadscene(
+            "refine", foundation(data), *options, "--selector", selector, "--out", rig.WORK / f"picks-{selector}"
+        )
 
 
 def sources(data: Path) -> list[Path]:
@@ -43,7 +57,13 @@ def sources(data: Path) -> list[Path]:
         for example in read_examples(data / "bdd100k.csv")
         if surfaces.get(example.path.name)
     ]
-    return [*(data / f"{name}.csv" for name in TABLES), rig.table("starter-surfaces", picks)]
+    rtk = [replace(e, split="val") if e.group in RTK_VALIDATION else e for e in read_examples(data / "rtk.csv")]
+    return [
+        data / "bdd100k.csv",
+        data / "dawn.csv",
+        rig.table("starter-rtk", rtk),
+        rig.table("starter-surfaces", picks),
+    ]
 
 
 def train(data: Path) -> Path:

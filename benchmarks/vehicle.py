@@ -9,13 +9,31 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import cv2
+import numpy as np
 import rig
 from kaa import every_class
+from msgspec.structs import replace
 
+from roadscene.models.checkpoint import load_tip
+from roadscene.models.network import SceneNet, Tip
+from roadscene.models.prepare import read_image
 from roadscene.runtime.client import Subscriber
-from roadscene.train.data import Example, read_examples
+from roadscene.runtime.learning.update import Frames
+from roadscene.runtime.state import State
+from roadscene.train.data import Example, label_matrix, read_examples
+from roadscene.train.inputs import FeatureCache, InMemory
+from roadscene.train.loop import predict
+from roadscene.train.metrics import Scores, score
 
 FACTORY_IMAGES = 2000
+CAMERAS = {
+    "warm": lambda image: 255 * (image[20:170, 60:-60] / 255) ** 0.6 * (0.65, 0.95, 1.2),
+    "monochrome": lambda image: np.repeat(255 * (image.mean(2, keepdims=True) / 255) ** 0.5, 3, 2),
+    "dim": lambda image: cv2.GaussianBlur(image, (0, 0), 1.2) * (0.45, 0.35, 0.3),
+    "hazy": lambda image: cv2.GaussianBlur(image, (0, 0), 1.5) * 0.55 + 95,
+    "upside down": lambda image: image[::-1, ::-1],
+}
 
 
 def split(data: Path, table: str, name: str) -> list[Example]:
@@ -40,6 +58,33 @@ def bdd_bundle(data: Path) -> Path:
     return rig.made("factory-bundle", "export", bdd_model(data), "--retention", retention)
 
 
+def other_camera(examples: list[Example], name: str) -> list[Example]:
+    """The same scenes as one of `CAMERAS` would have filmed them."""
+    (folder := rig.WORK / f"camera-{name}").mkdir(exist_ok=True)
+    for example in examples:
+        if not (path := folder / f"{example.path.stem}.png").exists():
+            cv2.imwrite(str(path), CAMERAS[name](read_image(example.path)).clip(0, 255).astype(np.uint8))
+    return [replace(example, path=folder / f"{example.path.stem}.png") for example in examples]
+
+
+class Cached:
+    """Images as the features that Swin-T's ImageNet trunk gives, which every model here shares."""
+
+    def __init__(self, network: SceneNet) -> None:
+        self.cache, self.schema = FeatureCache(network, rig.WORK / "features"), network.schema
+
+    def __call__(self, examples: list[Example]) -> Frames:
+        inputs = self.cache([example.path for example in examples])
+        return Frames([inputs.load(row, None) for row in range(len(inputs))], label_matrix(examples, self.schema))
+
+    def scores(self, tip: Tip, examples: list[Example]) -> dict[str, Scores]:
+        features, labels = self(examples)
+        return score(self.schema, tip.probabilities(predict(tip, InMemory(features)).logits).numpy(), labels)
+
+    def accuracy(self, tip: Tip, examples: list[Example]) -> dict[str, float]:
+        return {name: scores.accuracy for name, scores in self.scores(tip, examples).items()}
+
+
 class Vehicle:
     def __init__(self, folder: Path) -> None:
         self.state, self.endpoint = folder / "state", f"ipc://{folder}/labels"
@@ -50,6 +95,10 @@ class Vehicle:
     def learn(self, table: Path) -> dict[str, Any]:
         rig.roadscene("buffer", "import", table, "--state", self.state)
         return self.command("update")
+
+    def tip(self) -> Tip:
+        versions = State(self.state).versions()
+        return load_tip(versions.folder(versions.ledger().current))
 
 
 @contextmanager

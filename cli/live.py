@@ -11,14 +11,13 @@ from typer import Argument, Option
 
 from ..models.errors import RoadsceneError
 from ..runtime.messages import DEFAULT_ENDPOINT
-from .options import Backend, Config, Json, Model, State
+from .options import Backend, Config, Json, Model, Sources, State
 
-_SOURCE_HELP = "A camera index, device, URL, GStreamer pipeline, video or image folder. Repeat it for more cameras."
 _STOP_WITHIN_S = 1.7
 
 
 def run(
-    source: Annotated[list[str] | None, Option(metavar="[NAME=]SRC", help=_SOURCE_HELP)] = None,
+    source: Sources = None,
     more: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
     model: Model = None,
     state: State = None,

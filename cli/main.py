@@ -10,7 +10,7 @@ from typing import NoReturn
 import typer
 
 from ..models.errors import RoadsceneError
-from . import buffer, live, offline, training, vehicle
+from . import buffer, live, offline, tools, training, vehicle
 
 _EXTRAS = "install roadscene with its `cpu`, `gpu` or `jetson` extra"
 
@@ -20,6 +20,7 @@ for command in (
     *(offline.classify, offline.evaluate, offline.export),
     *(training.train, training.refine),
     *(vehicle.label, vehicle.update, vehicle.status, vehicle.history, vehicle.rollback),
+    *(tools.console, tools.doctor, tools.bench),
 ):
     app.command("eval" if command is offline.evaluate else command.__name__)(command)
 app.add_typer(buffer.app, name="buffer")
@@ -27,6 +28,8 @@ app.add_typer(buffer.app, name="buffer")
 
 def main() -> None:
     logging.basicConfig(format="%(message)s", level=logging.ERROR)
+    if _stderr_is_the_journal():
+        logging.root.handlers[0].setFormatter(_JournalFormatter())
     logging.getLogger("roadscene").setLevel(logging.INFO)
     try:
         status = typer.main.get_command(app).main(sys.argv[1:] or ["--help"], "roadscene", standalone_mode=False)
@@ -44,5 +47,18 @@ def main() -> None:
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
+    logging.error("error: %s", message)
     sys.exit(status)
+
+
+class _JournalFormatter(logging.Formatter):
+    """Each line starts with its syslog priority. The journal adds the time."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        priority = 3 if record.levelno >= logging.ERROR else 4 if record.levelno >= logging.WARNING else 6
+        return "\n".join(f"<{priority}>{line}" for line in super().format(record).splitlines())
+
+
+def _stderr_is_the_journal() -> bool:
+    stream = os.environ.get("JOURNAL_STREAM")
+    return bool(stream) and stream == f"{os.fstat(2).st_dev}:{os.fstat(2).st_ino}"

@@ -1,6 +1,7 @@
 """`classify`, `eval` and `export`."""
 
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,7 +12,7 @@ from .options import MODEL_HELP, Backend, Json, Model, Out, Split, State
 from .output import print_json, print_table
 
 if TYPE_CHECKING:
-    from ..runtime.offline import Classifier
+    from ..runtime.offline import Classifier, Result
 
 
 def classify(
@@ -19,10 +20,15 @@ def classify(
     model: Model = None,
     state: State = None,
     backend: Backend = None,
+    csv: Annotated[Path | None, Option(metavar="FILE", help="Write a table, in place of the lines.")] = None,
+    video: Annotated[Path | None, Option(metavar="FILE", help="Write a video with the labels drawn on.")] = None,
+    timeline: Annotated[Path | None, Option(metavar="FILE", help="Plot the labels against time.")] = None,
     json: Json = False,
 ) -> None:
     """Label files at full speed: one line a frame, unsmoothed."""
     from ..runtime import offline
+    from ..runtime.drive_outputs import table_output, timeline_output, video_output
+    from ..train.progress import track
 
     skipped = []
 
@@ -31,15 +37,21 @@ def classify(
         print(f"error: {error}", file=sys.stderr)
 
     files = offline.media_in(paths)
+    wanted = [(table_output, csv), (video_output, video), (timeline_output, timeline)]
+    if taken := [path for _, path in wanted if path and path.exists()]:
+        raise RoadsceneError(f"{taken[0]} exists already; choose another name, or remove it first")
     classifier = _classifier(model, state, backend)
-    for path, frame, row in offline.classify(classifier, files, skip):
-        probs = classifier.model.schema.named(row.tolist())
-        labels = {name: max(classes, key=classes.__getitem__) for name, classes in probs.items()}
-        shown = str(path).encode(errors="replace").decode()
-        if json:
-            print_json({"path": shown, "frame": frame, "labels": labels, "probs": probs})
-        else:
-            print(shown, frame, *(f"{name}={label} ({probs[name][label]:.0%})" for name, label in labels.items()))
+    printing = json or not (csv or video or timeline)
+    results = offline.classify(classifier, files, skip, keep_images=bool(video))
+    if sys.stderr.isatty() and not (printing and sys.stdout.isatty()):
+        results = track(results, offline.count_frames(files), "classifying")
+    with ExitStack() as stack:
+        outputs = [stack.enter_context(output(path, classifier.model.schema)) for output, path in wanted if path]
+        for result in results:
+            for output in outputs:
+                output(result)
+            if printing:
+                _print_result(result, json)
     if skipped:
         raise Exit(1)
 
@@ -93,6 +105,15 @@ def export(
     from ..runtime import deploy
 
     deploy.export(source, out, retention or [], check or [])
+
+
+def _print_result(result: "Result", json: bool) -> None:
+    path, probs = str(result.path).encode(errors="replace").decode(), result.probs
+    labels = {name: max(classes, key=classes.__getitem__) for name, classes in probs.items()}
+    if json:
+        print_json({"path": path, "frame": result.frame, "labels": labels, "probs": probs})
+    else:
+        print(path, result.frame, *(f"{name}={label} ({probs[name][label]:.0%})" for name, label in labels.items()))
 
 
 def _classifier(model: str | None, state: Path | None, backend: str | None) -> "Classifier":

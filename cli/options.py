@@ -10,7 +10,9 @@ if TYPE_CHECKING:
 
 MODEL_HELP = "`starter`, a checkpoint folder or a bundle folder."
 DATA_HELP = "A CSV table, [SPLIT/]ATTRIBUTE/CLASS/IMAGE folders, or BDD100K's label JSON."
+_SOURCE_HELP = "A camera index, device, URL, GStreamer pipeline, video or image folder. Repeat it for more cameras."
 
+Sources = Annotated[list[str] | None, Option(metavar="[NAME=]SRC", help=_SOURCE_HELP)]
 Data = Annotated[Path, Argument(help=DATA_HELP)]
 Model = Annotated[str | None, Option(metavar="MODEL", help=MODEL_HELP)]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]

@@ -1,7 +1,8 @@
-"""`label`, `update`, `status`, `history` and `rollback`: through the daemon, or on its folder while it is stopped."""
+"""`label`, `update`, `status`, `history` and `rollback`."""
 
 import time
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -9,6 +10,9 @@ from ..models.errors import RoadsceneError
 from ..runtime.messages import LabelRequest, Outcome, Trial
 from .options import Json, State, open_state
 from .output import print_json, print_table
+
+if TYPE_CHECKING:
+    from ..runtime.commands import Commands
 
 
 def label(
@@ -21,21 +25,15 @@ def label(
     json: Json = False,
 ) -> None:
     """Label the frames buffered in a span of time. To correct a label, label again."""
-    from ..runtime.client import Control, Labelled
     from ..runtime.settings import seconds_in
 
-    vehicle = open_state(state)
     if withdraw is not None and not labels:
-        done = Control(vehicle.path).withdraw(withdraw) if vehicle.running else vehicle.buffer().withdraw(withdraw)
+        done = _commands(state).withdraw(withdraw)
     else:
         pairs = dict(text.partition("=")[::2] for text in labels or ())
         if not last or not pairs or len(pairs) != len(labels or ()) or not all(pairs.values()) or withdraw is not None:
             raise RoadsceneError("write it like `label weather=rainy --last 30s`, or `label --withdraw ID`")
-        request = LabelRequest(pairs, origin, camera, seconds_in(last))
-        if vehicle.running:
-            done = Control(vehicle.path).send(request, Labelled)
-        else:
-            done = vehicle.buffer().label_span(request, vehicle.versions().factory.schema, time.monotonic_ns())
+        done = _commands(state).label(LabelRequest(pairs, origin, camera, seconds_in(last)))
     if json:
         print_json(done)
     else:
@@ -44,30 +42,19 @@ def label(
 
 def update(state: State = None, json: Json = False) -> None:
     """Run one update now, and wait for its outcome."""
-    from ..runtime.client import Control
-
-    vehicle = open_state(state)
-    if vehicle.running:
-        outcome = Control(vehicle.path).update()
-    else:
-        from ..runtime.learning.child import run_update
-
-        outcome = run_update(vehicle)
-    _print_outcome(outcome, json)
+    _print_outcome(_commands(state).update(), json)
 
 
 def status(state: State = None, json: Json = False) -> None:
     """The version in use, the cameras, the buffer and updates."""
-    from ..runtime.client import Control
-
-    vehicle = open_state(state)
-    now = Control(vehicle.path).status() if vehicle.running else vehicle.status_while_stopped()
+    now = _commands(state).status()
     if json:
         print_json(now)
         return
     buffer, last = now.buffer, now.update.last
+    running = f"running on {now.backend} ({now.precision})" if now.backend else "running"
     print_table(
-        ("daemon", f"running on {now.backend} ({now.precision})" if now.running else "stopped"),
+        ("daemon", running if now.running else "stopped"),
         ("model", now.model),
         *(
             (f"camera {name}", f"{c.state}, {c.rate} fps, {c.drops} dropped, median {c.latency_ms.get('p50', '-')} ms")
@@ -82,14 +69,12 @@ def status(state: State = None, json: Json = False) -> None:
 
 def history(state: State = None, json: Json = False) -> None:
     """The versions, and every update's outcome with its scores."""
-    versions = open_state(state).versions()
-    ledger = versions.ledger()
-    kept, current = [versions.name(number) for number in (0, *ledger.versions)], versions.name(ledger.current)
+    past = _commands(state).history()
     if json:
-        print_json({"current": current, "versions": kept, "history": ledger.history})
+        print_json(past)
         return
-    print("versions:", ", ".join(f"{name} (in use)" if name == current else name for name in kept))
-    for outcome in ledger.history:
+    print("versions:", ", ".join(f"{name} (in use)" if name == past.current else name for name in past.versions))
+    for outcome in past.history:
         print(time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(outcome.time)), end=" ")
         _print_outcome(outcome, False)
 
@@ -100,14 +85,13 @@ def rollback(
     json: Json = False,
 ) -> None:
     """Go back to an earlier version."""
-    from ..runtime.client import Control
+    _print_outcome(_commands(state).rollback(version), json)
 
-    vehicle = open_state(state)
-    if vehicle.running:
-        outcome = Control(vehicle.path).rollback(version)
-    else:
-        outcome = vehicle.versions().rollback(version, vehicle.buffer().newest_label())
-    _print_outcome(outcome, json)
+
+def _commands(state: Path | None) -> "Commands":
+    from ..runtime.commands import Commands
+
+    return Commands(open_state(state))
 
 
 def _print_outcome(outcome: Outcome, json: bool) -> None:

@@ -44,6 +44,12 @@ def to_png(frame: np.ndarray) -> bytes:
     return cv2.imencode(".png", frame)[1].tobytes()
 
 
+def to_jpeg(image: np.ndarray, width: int) -> bytes:
+    """For a person to look at."""
+    size = (width, max(width * image.shape[0] // image.shape[1], 1))
+    return cv2.imencode(".jpg", cv2.resize(image, size), [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()
+
+
 def from_png(png: bytes) -> np.ndarray | None:
     return cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_COLOR)
 

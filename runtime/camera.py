@@ -10,8 +10,8 @@ import numpy as np
 
 from ..models.errors import RoadsceneError
 from ..models.prepare import prepare
-from .settings import CameraSettings
-from .sources import Source, frames
+from .settings import DaemonSettings
+from .sources import Read, Source
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,10 @@ def is_covered(frame: np.ndarray) -> bool:
 
 
 class Camera:
-    def __init__(self, source: Source, size: int, settings: CameraSettings, loop: bool, wake: threading.Event) -> None:
-        self.source, self.size, self.settings, self.loop, self.wake = source, size, settings, loop, wake
+    def __init__(self, source: Source, read: Read, size: int, settings: DaemonSettings, wake: threading.Event) -> None:
+        self.source, self.read, self.size, self.wake = source, read, size, wake
+        self.settings, self.loop = settings.camera, settings.loop
+        self.image: np.ndarray | None = None  # the newest, as it came
         self.name = source.camera
         self.seq = 0
         self.failure: RoadsceneError | None = None
@@ -97,13 +99,14 @@ class Camera:
         fault = "covered" if is_covered(frame) else "frozen" if frozen else None
         self._newest = Capture(self.name, self.seq, now_ns, frame, fault)
         self.wake.set()
+        self.image = image
 
     def _watch(self, retired: threading.Event) -> None:
         retry_s = FIRST_RETRY_S
         while not retired.is_set():
             self._active_ns = opened_ns = time.monotonic_ns()
             try:
-                for image, _ in frames(self.source, 0):
+                for image, _ in self.read(self.source, 0):
                     if retired.is_set():
                         return
                     self._deliver(image)
@@ -120,7 +123,7 @@ class Camera:
         due = time.monotonic()
         try:
             while self.loop or not self.seq:
-                for image, interval_s in frames(self.source, self.settings.folder_fps):
+                for image, interval_s in self.read(self.source, self.settings.folder_fps):
                     due = max(due + interval_s, time.monotonic() - 0.1)  # a hold-up is not made up for in a burst
                     if retired.wait(max(due - time.monotonic(), 0)):
                         return

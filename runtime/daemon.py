@@ -8,20 +8,22 @@ from contextlib import ExitStack
 import numpy as np
 import zmq
 
+from ..models.prepare import to_jpeg
 from .backends.backend import refuse_unknown
 from .camera import Camera
 from .channel import Channel
-from .control import ControlServer
+from .control import ControlServer, Parts
 from .learning.install import install
 from .learning.learner import Learner
 from .learning.recorder import Recorder
 from .learning.schedule import Schedule
 from .live_model import LiveModel
-from .messages import Status
+from .messages import Status, View
 from .publisher import Publisher
+from .service import notify, serving_metrics
 from .settings import DaemonSettings
 from .sockets import Curve
-from .sources import Source, parse_sources
+from .sources import Read, Source, frames, parse_sources
 from .state import State
 from .troubles import Troubles
 
@@ -29,11 +31,12 @@ log = logging.getLogger(__name__)
 
 TICK_S = 0.1
 STATUS_EVERY_S = 1.0
+VIEW_WIDTH = 720
 
 
 class Daemon:
-    def __init__(self, settings: DaemonSettings, stop: threading.Event) -> None:
-        self.settings, self.stop = settings, stop
+    def __init__(self, settings: DaemonSettings, stop: threading.Event, read: Read = frames) -> None:
+        self.settings, self.stop, self.read = settings, stop, read
         self.wake = threading.Event()
         self.channels: dict[str, Channel] = {}
 
@@ -42,7 +45,9 @@ class Daemon:
         sources = parse_sources(self.settings.sources)
         with ExitStack() as stack:
             self._start(sources, stack)
+            notify("READY=1")
             self._frame_loop()
+            notify("STOPPING=1")
         for channel in self.channels.values():
             if channel.camera.failure:
                 raise channel.camera.failure
@@ -61,6 +66,10 @@ class Daemon:
             troubles=self.troubles.current.copy(),
         )
 
+    def view(self, camera: str | None) -> View:
+        image = self.channels[camera].camera.image if camera in self.channels else None
+        return View(self.status(), self.publisher.newest.copy(), None if image is None else to_jpeg(image, VIEW_WIDTH))
+
     def _frame_loop(self) -> None:
         cameras = [channel.camera for channel in self.channels.values()]
         status_due = time.monotonic()
@@ -69,6 +78,7 @@ class Daemon:
                 channel.tick(time.monotonic_ns(), self.model.version)
             if time.monotonic() >= status_due:
                 self.publisher.status(self.status())
+                notify("WATCHDOG=1")
                 status_due = time.monotonic() + STATUS_EVERY_S
             self.wake.wait(TICK_S)
             self.wake.clear()
@@ -100,8 +110,8 @@ class Daemon:
             stack.callback(curve.authenticator.stop)
         self.publisher = Publisher(context, settings.publish, curve if settings.curve.publisher else None, self.wake)
         stack.callback(self.publisher.send_events)
-        control = ControlServer(context, state, settings.control, curve)
         self.troubles = Troubles(self.publisher.event)
+        control = ControlServer(context, state, settings.control, curve, self.troubles)
 
         versions = install(state, settings.model, self.publisher.event)
         self.model = LiveModel(versions, settings, self.publisher.event)
@@ -112,12 +122,14 @@ class Daemon:
         self.recorder = Recorder(buffer, schema, backend.features_key, self.troubles)
         self.learner = Learner(state, buffer, self.model, schedule, self.troubles)
         for source in sources:
-            camera = Camera(source, versions.factory.architecture.size, settings.camera, settings.loop, self.wake)
+            camera = Camera(source, self.read, versions.factory.architecture.size, settings, self.wake)
             self.channels[camera.name] = Channel(camera, schema, settings.smoothing, self.publisher)
             stack.callback(camera.stop)
             camera.start()
         stack.enter_context(self.recorder.running())
-        stack.enter_context(control.running(self.recorder, self.learner, self.status))
+        stack.enter_context(control.running(Parts(self.recorder, self.learner, self.status, self.view)))
         stack.enter_context(self.learner.running())
+        if settings.metrics:
+            stack.enter_context(serving_metrics(settings.metrics, self.status))
         choice = f"{backend}, chosen by auto" if settings.backend == "auto" else backend
         log.info("model %s on %s; publishing on %s", self.model.version, choice, self.publisher.endpoint)

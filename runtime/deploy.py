@@ -1,12 +1,9 @@
 """`roadscene export`: a bundle, qualified and timed on this machine's back ends."""
 
 import logging
-import statistics
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -16,13 +13,11 @@ from ..models.errors import RoadsceneError
 from ..models.features import PackedFeatures
 from ..models.manifest import ModelFolder
 from ..models.prepare import prepare, read_image
-from ..models.reference import Reference
 from ..models.storage import atomic
 from ..train.data import Example, label_matrix, labelled_for, merged, read_for
 from ..train.metrics import accuracies
-from .backends.backend import MAX_INT8_LOSS, NAMES, Backend, Stage, open_backend, timings_key
-from .backends.cache import remember
-from .backends.engine import UnavailableError
+from .backends.backend import MAX_INT8_LOSS, Backend, Stage, open_backend
+from .backends.timing import rank_backends, runnable
 from .offline import run_on_images
 
 log = logging.getLogger(__name__)
@@ -30,7 +25,6 @@ log = logging.getLogger(__name__)
 FEWEST_CHECK_LABELS = 100  # for each attribute
 MAX_RETENTION_IMAGES = 10_000
 _RANGE_IMAGES = 64
-_TIMED_RUNS = 9
 
 
 def export(model: ModelFolder, out: Path, retention: Sequence[Path] = (), check: Sequence[Path] = ()) -> None:
@@ -41,22 +35,14 @@ def export(model: ModelFolder, out: Path, retention: Sequence[Path] = (), check:
         bundle = write_bundle(model, partial)
         if checks:
             bundle = _qualify_int8(bundle, checks)
-        _time_backends(bundle)
         if kept:
             _add_retention(bundle, kept)
+        rank_backends(bundle)
     log.info("wrote the bundle %s", out)
 
 
 def _every_row(model: ModelFolder, data: Sequence[Path]) -> list[Example]:
     return merged(e for path in data for e in labelled_for(model.schema, read_for(model.schema, path), path))
-
-
-def _runnable(bundle: ModelFolder, names: Sequence[str]) -> Iterator[tuple[Backend, Stage]]:
-    for name in names:
-        try:
-            yield open_backend(name, bundle)
-        except RoadsceneError as error:
-            log.log(logging.DEBUG if isinstance(error, UnavailableError) else logging.WARNING, "%s", error)
 
 
 def _qualify_int8(bundle: ModelFolder, examples: list[Example]) -> ModelFolder:
@@ -70,37 +56,20 @@ def _qualify_int8(bundle: ModelFolder, examples: list[Example]) -> ModelFolder:
         probs = run_on_images(lambda frames: tip(backend.trunk(frames)), paths, size, str(backend))
         return np.array(list(accuracies(schema, probs, labels).values()))
 
-    cpu = [name for name in NAMES if name in ("openvino", "onnxruntime_cpu")]
+    cpu = ["openvino", "onnxruntime_cpu"]
     sample = (
         prepare(read_image(paths[row]), size)
         for row in np.random.default_rng(0).permutation(len(paths))[:_RANGE_IMAGES]
     )
     bundle = with_int8(bundle, measure_ranges(bundle, sample), {})
-    exact = accuracy(*next(_runnable(bundle, cpu)))
+    exact = accuracy(*next(runnable(bundle, cpu)))
     on_trial = ModelFolder.seal(bundle.path, replace(bundle.manifest, int8_loss=dict.fromkeys(cpu, 0.0)), [])
     losses = {}
-    for backend, tip in _runnable(on_trial, cpu):
+    for backend, tip in runnable(on_trial, cpu):
         losses[backend.name] = loss = round(100 * float((exact - accuracy(backend, tip)).max()), 3)
         verdict = "qualified" if loss <= MAX_INT8_LOSS else f"over the limit of {MAX_INT8_LOSS}, so it stays in FP32"
         log.info("INT8 on %s loses at most %.2f points on %d images: %s", backend.name, loss, len(paths), verdict)
     return ModelFolder.seal(bundle.path, replace(bundle.manifest, int8_loss=losses), [])
-
-
-def _time_backends(bundle: ModelFolder) -> None:
-    """Builds and checks each engine that this machine can run, and tells `auto` which is fastest."""
-    frame = Reference.load(bundle.file(files.REFERENCE)).frames[:1]
-    timings = {}
-    for backend, tip in _runnable(bundle, NAMES):
-        times = []
-        for _ in range(_TIMED_RUNS):
-            started = time.perf_counter()
-            tip(backend.trunk(frame))
-            times.append(1000 * (time.perf_counter() - started))
-        timings[backend.name] = statistics.median(times)
-        log.info("%s matches the reference, and takes %.1f ms a frame", backend, timings[backend.name])
-    if not timings:
-        raise RoadsceneError("no back end on this machine runs the model; install the `cpu` or `gpu` extra")
-    remember(msgspec.json.encode(timings), *timings_key(bundle))
 
 
 def _add_retention(bundle: ModelFolder, examples: list[Example]) -> None:

@@ -49,7 +49,9 @@ class LiveModel:
         with self._swapping:
             while self.versions.name(number := self.versions.ledger().current) != self.version:
                 try:
-                    self._tip = _Tip(self.versions.name(number), self.backend.load_tip(self.versions.folder(number)))
+                    self._tip = _Tip(
+                        self.versions.name(number), self.backend.load_tip(self.versions.folder(number).verified())
+                    )
                 except RoadsceneError as error:
                     if number == 0:
                         raise

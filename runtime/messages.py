@@ -129,6 +129,14 @@ class Labelled(Struct):
     frames: int
 
 
+class View(Struct):
+    """The reply to `view`, which the console asks."""
+
+    status: Status
+    frames: dict[str, Frame]  # each camera's newest message
+    jpeg: bytes | None
+
+
 _Name = Annotated[str, Meta(min_length=1, max_length=200)]
 _Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -166,7 +174,11 @@ class StatusRequest(_Request, tag="status"):
     pass
 
 
-Request = LabelRequest | WithdrawRequest | ParkedRequest | UpdateRequest | RollbackRequest | StatusRequest
+class ViewRequest(_Request, tag="view"):
+    picture_of: _Name | None = None
+
+
+Request = LabelRequest | WithdrawRequest | ParkedRequest | UpdateRequest | RollbackRequest | StatusRequest | ViewRequest
 
 
 def scenes_of(frame: Frame) -> list[Scene]:
@@ -181,3 +193,10 @@ def encode(topic: str, message: Struct) -> bytes:
 
 def payload(frame: bytes) -> bytes:
     return frame.partition(b" ")[2]
+
+
+def json_schema() -> dict[str, object]:
+    """Of each topic's message and of the control requests, under `$defs`."""
+    references, definitions = json.schema_components([Scene, Frame, Status, Event, Outcome, Labelled, Request])
+    dialect = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": dialect, "anyOf": list(references), "$defs": definitions}

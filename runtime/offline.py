@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import cv2
 import numpy as np
 
 from ..models.errors import RoadsceneError
@@ -31,7 +32,10 @@ class Classifier(NamedTuple):
 class Result(NamedTuple):
     path: Path
     frame: int
-    probs: np.ndarray
+    seconds: float  # from the start of its video
+    interval_s: float  # since the frame before; 0 for a still image
+    image: np.ndarray | None
+    probs: dict[str, dict[str, float]]
 
 
 def open_classifier(model: ModelFolder, backend: str, tip: ModelFolder | None = None) -> Classifier:
@@ -51,21 +55,33 @@ def open_classifier(model: ModelFolder, backend: str, tip: ModelFolder | None = 
     return Classifier(model, lambda x: network.tip.probabilities(predict(network, InMemory(x)).logits).numpy(), "torch")
 
 
-def classify(classifier: Classifier, files: Sequence[Path], skip: Callable[[RoadsceneError], None]) -> Iterator[Result]:
+def classify(
+    classifier: Classifier, files: Sequence[Path], skip: Callable[[RoadsceneError], None], keep_images: bool = False
+) -> Iterator[Result]:
     """A file that cannot be read goes to `skip`, and the rest go on."""
-    size = classifier.model.architecture.size
+    schema, size = classifier.model.schema, classifier.model.architecture.size
 
-    def frames() -> Iterator[tuple[Path, int, np.ndarray]]:
+    def frames() -> Iterator[tuple[Result, np.ndarray]]:
         for file in files:
             try:
-                images = [read_image(file)] if is_image(file) else (image for image, _ in video_frames(file))
-                yield from ((file, number, prepare(image, size)) for number, image in enumerate(images))
+                images, seconds = [(read_image(file), 0.0)] if is_image(file) else video_frames(file), 0.0
+                for number, (image, interval_s) in enumerate(images):
+                    seconds += interval_s * bool(number)
+                    yield (
+                        Result(file, number, seconds, interval_s, image if keep_images else None, {}),
+                        prepare(image, size),
+                    )
             except RoadsceneError as error:
                 skip(error)
 
     for batch in _read_ahead(frames()):
-        probs = classifier.run(np.stack([frame for _, _, frame in batch]))
-        yield from (Result(file, number, row) for (file, number, _), row in zip(batch, probs))
+        probs = classifier.run(np.stack([frame for _, frame in batch])).tolist()
+        yield from (result._replace(probs=schema.named(row)) for (result, _), row in zip(batch, probs))
+
+
+def count_frames(files: Sequence[Path]) -> int:
+    """By the videos' headers, which may be wrong."""
+    return sum(1 if is_image(f) else max(int(cv2.VideoCapture(str(f)).get(cv2.CAP_PROP_FRAME_COUNT)), 1) for f in files)
 
 
 def run_on_images(stage: Stage, paths: Sequence[Path], size: int, description: str) -> np.ndarray:

@@ -13,6 +13,8 @@ from .sockets import Curve, bind, open_socket
 
 log = logging.getLogger(__name__)
 
+_WARNINGS = {"camera_lost", "trouble", "buffer_replaced", "factory_restored", "rollback"}
+
 
 class Publisher:
     """`event` may be called from any thread. The rest belongs to the frame loop."""
@@ -24,6 +26,7 @@ class Publisher:
         bind(self.socket, endpoint)
         self.endpoint = self.socket.get_string(zmq.LAST_ENDPOINT)
         self.run = uuid.uuid4().hex[:12]
+        self.newest: dict[str, Frame] = {}
         self._wake = wake
         self._events: deque[Event] = deque(maxlen=1000)
 
@@ -47,6 +50,7 @@ class Publisher:
         for scene in scenes_of(frame):
             self.socket.send(encode(f"scene/{camera}/{scene.attribute}", scene))
         self.socket.send(encode(f"frame/{camera}", frame))
+        self.newest[camera] = frame
         return latency_ms
 
     def status(self, status: Status) -> None:
@@ -54,7 +58,7 @@ class Publisher:
 
     def event(self, kind: str, detail: dict[str, object]) -> None:
         told = ", ".join(str(detail[key]) for key in ("camera", "part", "version", "reason") if key in detail)
-        log.info("%s: %s", kind.replace("_", " "), told)
+        log.log(logging.WARNING if kind in _WARNINGS else logging.INFO, "%s: %s", kind.replace("_", " "), told)
         self._events.append(Event(kind, time.time(), detail))
         self._wake.set()
 

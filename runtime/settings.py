@@ -62,6 +62,7 @@ class DaemonSettings(Settings, frozen=True):
     backend: str = "auto"
     threads: Annotated[int, Meta(ge=0, le=1024)] = 0  # for a CPU back end; 0 is one a core
     loop: bool = False
+    metrics: str | None = None  # HOST:PORT for Prometheus
     camera: CameraSettings = CameraSettings()
     smoothing: SmoothingSettings = SmoothingSettings()
     control: ControlSettings = ControlSettings()

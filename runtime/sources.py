@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -34,6 +34,9 @@ class Source(NamedTuple):
     @property
     def live(self) -> bool:
         return self.kind in ("index", "device", "url", "gstreamer")
+
+
+Read = Callable[[Source, float], Frames]
 
 
 def parse_sources(texts: Sequence[str]) -> list[Source]:

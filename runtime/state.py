@@ -14,7 +14,6 @@ from ..models.storage import DamagedError, read_mirrored, write_mirrored
 from .client.commands import CONTROL_SOCKET, default_state, is_running
 from .learning.buffer import Buffer
 from .learning.versions import Versions
-from .messages import Status, UpdateStatus
 from .settings import BufferSettings, DaemonSettings, UpdateSettings
 
 FORMAT = 1
@@ -25,6 +24,7 @@ class StateRecord(msgspec.Struct, frozen=True, kw_only=True):
 
     format: int = FORMAT
     line: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]+\Z")]
+    source: str | None = None  # the MODEL that it came from
     backend: str = "auto"
     cameras: int = 1
     buffer: BufferSettings = BufferSettings()
@@ -72,6 +72,15 @@ class State:
     def running(self) -> bool:
         return is_running(self.path)
 
+    @property
+    def claimed(self) -> bool:
+        """Whether a daemon holds it, even without a control socket. To try the lock could refuse one that starts."""
+        stat = self.path.stat()
+        return (
+            f" {os.major(stat.st_dev):02x}:{os.minor(stat.st_dev):02x}:{stat.st_ino} "
+            in Path("/proc/locks").read_text()
+        )
+
     def record(self) -> StateRecord | None:
         """None until a model has been installed. With both copies lost, the line that was last written to."""
         try:
@@ -87,9 +96,15 @@ class State:
         return record
 
     def remember(self, line: str, settings: DaemonSettings) -> None:
-        cameras = len(settings.sources)
+        before, model = self.record(), settings.model
+        source = (model if model == "starter" else str(Path(model).resolve())) if model else before and before.source
         record = StateRecord(
-            line=line, backend=settings.backend, cameras=cameras, buffer=settings.buffer, update=settings.update
+            line=line,
+            source=source,
+            backend=settings.backend,
+            cameras=len(settings.sources),
+            buffer=settings.buffer,
+            update=settings.update,
         )
         write_mirrored(self._record_file, record)
 
@@ -101,9 +116,3 @@ class State:
             return max(Versions(line).ledger().attempted_through for line in self.lines.iterdir())
 
         return Buffer(self.buffer_file, settings or self.settings().buffer, known_label)
-
-    def status_while_stopped(self) -> Status:
-        versions, buffer = self.versions(), self.buffer()
-        ledger = versions.ledger()
-        update = UpdateStatus(new_labels=buffer.labelled_since(ledger.attempted_through), last=ledger.last)
-        return Status(running=False, model=versions.name(ledger.current), buffer=buffer.status(), update=update)

@@ -24,6 +24,15 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models only lose by more
 
 
+def pytest_addoption(parser):
+    parser.addoption("--campaign", action="store_true", help="run the fault campaign at full size, and record it")
+
+
+@pytest.fixture(scope="session")
+def campaign(request):
+    return request.config.getoption("--campaign")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ.setdefault(

@@ -2,12 +2,14 @@
 
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -77,6 +79,12 @@ def until(condition):
     return result
 
 
+def record(campaign, name, figures):
+    """A full campaign's figures go beside the benchmarks'."""
+    if campaign:
+        runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/rig.py"))["record"]("faults", name, figures)
+
+
 class Listener:
     """A plain SUB socket, as a program in any language would have."""
 
@@ -110,17 +118,22 @@ class Listener:
 class Daemon:
     """`prelude` is Python that runs in the daemon's process first, to slow or break something."""
 
-    def __init__(self, folder, model, sources, config="", prelude="", options=(), endpoint=None):
+    def __init__(
+        self, folder, model, sources, config="", prelude="", options=(), endpoint=None, wrapper=(), publish=True
+    ):
         self.state, self.log = folder / "state", folder / "daemon.log"
         self.endpoint = endpoint or f"ipc://{folder}/labels"
         self.control = Control(self.state)
         self.frames, self.events = self.listen("frame/"), self.listen("event ")
         (folder / "daemon.toml").write_text(f"threads = 1\n{config}")
-        words = ["run", "--state", self.state, "--publish", self.endpoint, "--config", folder / "daemon.toml", *options]
+        words = ["run", "--state", self.state, "--config", folder / "daemon.toml", *options]
+        words += ["--publish", self.endpoint] if publish else []
         words += [word for source in sources for word in ("--source", source)] + (["--model", model] if model else [])
         script = f"{prelude}\nfrom roadscene.cli.main import main\nmain()"
         with self.log.open("a") as log:
-            self.process = subprocess.Popen([sys.executable, "-c", script, *map(str, words)], stderr=log, cwd=os.sep)
+            self.process = subprocess.Popen(
+                [*wrapper, sys.executable, "-c", script, *map(str, words)], stderr=log, cwd=os.sep
+            )
 
     def listen(self, *topics, **options):
         return Listener(self.endpoint, *topics, **options)
@@ -144,8 +157,11 @@ class NetworkCamera:
     """MJPEG over HTTP on loopback. `mode` is `live`, `silent`, `frozen` or `covered`."""
 
     def __init__(self):
-        self.mode, self.road, self.sent_ns = "live", "red", 0
-        camera = self
+        self.road, self.sent_ns, self.port = "red", 0, 0
+        self.open()
+
+    def open(self):
+        self.mode, camera = "live", self
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
@@ -157,8 +173,9 @@ class NetworkCamera:
             def log_message(self, *_):
                 pass
 
-        self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server.server_port}/stream"
+        self.server = ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
+        self.port = self.server.server_port
+        self.url = f"http://127.0.0.1:{self.port}/stream"
         threading.Thread(target=self.server.serve_forever, daemon=True).start()
 
     def stream(self, file):

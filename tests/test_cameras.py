@@ -66,15 +66,15 @@ def test_a_read_that_blocks_for_ever_holds_up_neither_messages_nor_sigterm(start
 def test_a_blocked_reader_is_replaced(start, camera):
     blocks_once = """
 import threading
-from roadscene.runtime import camera
-camera.ABANDON_S, real, calls = 3, camera.frames, []
+from roadscene.runtime import camera, sources
+camera.ABANDON_S, real, calls = 3, sources._live_frames, []
 def frames(*how):
     calls.append(1)
     for number, frame in enumerate(real(*how)):
         if len(calls) == 1 and number == 60:
             threading.Event().wait()
         yield frame
-camera.frames = frames
+sources._live_frames = frames
 """
     daemon = start(camera.url, prelude=blocks_once).ready()
     daemon.frames.first(lambda m: m["seq"] == 60 and not m["valid"])

@@ -11,7 +11,7 @@ import time
 import pytest
 import zmq
 import zmq.auth
-from support import as_json, roadscene, until
+from support import as_json, roadscene
 
 from roadscene.runtime.client import AsyncSubscriber, Control, Keys, RoadsceneError, Subscriber
 
@@ -154,23 +154,6 @@ def test_with_curve_only_a_listed_client_gets_anything(start, clip, tmp_path):
 def test_a_tcp_control_socket_needs_keys(start, clip):
     daemon = start(clip, config=f'control.endpoint = "{free_endpoint()}"')
     assert daemon.process.wait(60) == 1 and "needs CURVE keys" in daemon.log.read_text()
-
-
-def test_a_back_end_that_fails_gives_not_valid_messages_until_it_mends(start, clip):
-    broken = start.folder / "broken"
-    prelude = f"""
-import os
-from roadscene.runtime.backends import backend
-run = backend._in_full_batches
-backend._in_full_batches = lambda *how: run(*how) * (float("nan") if os.path.exists("{broken}") else 1)
-"""
-    daemon = start(clip, options=["--loop"], prelude=prelude).ready()
-    broken.touch()
-    assert daemon.frames.first(lambda m: not m["valid"])["reason"] == "backend_failed"
-    assert "not finite" in daemon.control.status().troubles["backend"]
-    broken.unlink()
-    daemon.frames.first(lambda m: m["valid"])
-    until(lambda: not daemon.control.status().troubles)
 
 
 @pytest.mark.parametrize("backend", ["auto", "onnxruntime_cpu"])

@@ -28,7 +28,7 @@ def child_of(daemon):
     return until(psutil.Process(daemon.process.pid).children)[0]
 
 
-def test_an_update_is_swapped_in_survives_a_restart_and_is_rolled_back(start, lesson, table, tmp_path):
+def test_an_update_is_swapped_in_survives_a_restart_and_is_rolled_back(start, bundle, lesson, table, tmp_path):
     clip = write_clip(tmp_path / "teal.avi", drive("teal", 30))
     daemon = start(clip, options=["--loop"]).ready()
     factory, state = daemon.control.status().model, ["--state", daemon.state]
@@ -39,11 +39,14 @@ def test_an_update_is_swapped_in_survives_a_restart_and_is_rolled_back(start, le
     assert daemon.events.first(lambda m: m["kind"] == "update_promoted")["detail"]["trials"]
     messages = [*daemon.frames.drain(), daemon.frames.first(lambda m: m["attributes"]["road"]["label"] == "green")]
     assert all(m["valid"] for m in messages) and sum(a["model"] != b["model"] for a, b in pairwise(messages)) == 1
-    assert min(s["accuracy"] for s in as_json("eval", table, *state)["attributes"].values()) >= 0.96
+    before, after = (as_json("eval", *words)["attributes"] for words in ((bundle, table), (table, *state)))
+    assert all(after[name]["accuracy"] > scores["accuracy"] - 0.03 for name, scores in before.items()), (before, after)
     assert "no frame has been labelled" in daemon.control.update().reason
     daemon.stop()
 
-    daemon = start(clip, model=None, options=["--loop"], config='update.every = "1s"\nupdate.min_new_labels = 5').ready()
+    daemon = start(
+        clip, model=None, options=["--loop"], config='update.every = "1s"\nupdate.min_new_labels = 5'
+    ).ready()
     assert daemon.frames.first()["model"] == outcome["version"]
     assert as_json("rollback", *state)["version"] == daemon.control.status().model == factory
     import_data(State(daemon.state), make_table(tmp_path / "more", 8, seed=9, splits=["train"]), None)

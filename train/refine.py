@@ -19,9 +19,10 @@ from ..models.schema import Schema
 from . import machine
 from .cal import Learned, select
 from .data import Example, check_examples, read_examples, read_unlabelled
+from .guesses import write_guesses
 from .inputs import InMemory
 from .job import Job
-from .loop import seed_for
+from .loop import predict, seed_for
 from .multitask import fine_tune
 from .selection import MAX_TARGETS
 from .settings import TrainSettings
@@ -85,13 +86,13 @@ def _acquire(job: Job, splits: Splits, acquisition: Acquisition) -> list[Example
                 log.info("the pool has no more images to label")
                 break
             chosen = _choose(job, network, learned, remaining, targets, number)
-            _write_round(table, chosen, network.schema, answers)
+            logits = predict(network, job.features([example.path for example in chosen])).logits
+            _write_round(table, chosen, network.schema, answers, network.tip.probabilities(logits).tolist())
         job.work.mkdir(exist_ok=True)
         labelled = read_examples(table, keep_undefined=keep)
         if not any(example.labels for example in labelled):
-            log.info(
-                "round %d: fill in %s, then run this command again. Leave empty what you cannot tell.", number, table
-            )
+            log.info("round %d: fill in %s, or label it with `roadscene console --round %s`", number, table, table)
+            log.info("leave empty what you cannot tell, then run this command again")
             return None
         picks += labelled
     return picks
@@ -123,13 +124,17 @@ def _choose(
     return [pool[row] for row in rows]
 
 
-def _write_round(table: Path, chosen: list[Example], schema: Schema, answers: dict[Path, dict[str, str]]) -> None:
+def _write_round(
+    table: Path, chosen: list[Example], schema: Schema, answers: dict[Path, dict[str, str]], probs: list[list[float]]
+) -> None:
     columns = list(dict.fromkeys([*schema.attributes, *(a for e in chosen for a in answers.get(e.path, {}))]))
     rows = [
         [os.path.relpath(e.path, table.resolve().parent), "" if e.group == str(e.path) else e.group]
         + [answers.get(e.path, {}).get(attribute, "") for attribute in columns]
         for e in chosen
     ]
+    if not answers:
+        write_guesses(table, {row[0]: schema.named(guess) for row, guess in zip(rows, probs)})
     write_table(table, ["path", "group", *columns], rows)
     for attribute, classes in schema.attributes.items() if not answers else ():
         log.info("classes of %s: %s", attribute, ", ".join(classes))

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 from jinja2 import Environment
 
-from ..models.prepare import read_image
+from ..models.prepare import read_image, to_jpeg
 from ..models.schema import Schema
 from ..models.storage import write_atomic
 from .data import Example, label_matrix
@@ -44,7 +43,4 @@ def write_report(
 
 
 def _jpeg(path: Path) -> str:
-    image = read_image(path)
-    size = (_PICTURE_WIDTH, max(_PICTURE_WIDTH * image.shape[0] // image.shape[1], 1))
-    small = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
-    return base64.b64encode(cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()).decode()
+    return base64.b64encode(to_jpeg(read_image(path), _PICTURE_WIDTH)).decode()

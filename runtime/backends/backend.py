@@ -18,7 +18,7 @@ from .engine import Engine, Library, Part, UnavailableError
 log = logging.getLogger(__name__)
 
 MAX_INT8_LOSS = 0.5  # points of accuracy, on any attribute
-NAMES = ("tensorrt", "tensorrt_rtx", "onnxruntime_cuda", "openvino", "onnxruntime_cpu")  # by usual speed
+NAMES = ("tensorrt", "tensorrt_rtx", "onnxruntime_cuda", "openvino", "onnxruntime_cpu", "fused")
 
 Stage = Callable[[np.ndarray], np.ndarray]  # any number of inputs in, a new array out
 
@@ -81,7 +81,7 @@ def open_backend(name: str, bundle: ModelFolder, *, cameras: int = 1, threads: i
     refuse_unknown(name)
     timings = msgspec.json.decode(recall(*timings_key(bundle)) or b"{}", type=dict[str, float])
     problems = []
-    for candidate in sorted(NAMES, key=lambda n: timings.get(n, 0)) if name == "auto" else [name]:
+    for candidate in by_preference(timings) if name == "auto" else [name]:
         try:
             backend = Backend(candidate, bundle, cameras=cameras, threads=threads)
             return backend, backend.load_tip(bundle)
@@ -91,6 +91,11 @@ def open_backend(name: str, bundle: ModelFolder, *, cameras: int = 1, threads: i
             log.log(logging.DEBUG if isinstance(error, UnavailableError) else logging.WARNING, "%s", error)
             problems.append(str(error))
     raise RoadsceneError(f"no back end runs this model; install the `cpu` or `gpu` extra ({'; '.join(problems)})")
+
+
+def by_preference(timings: dict[str, float]) -> list[str]:
+    """A GPU that has not been timed may have just arrived. `fused` must first have passed an export's check here."""
+    return sorted((name for name in NAMES if name != "fused" or name in timings), key=lambda name: timings.get(name, 0))
 
 
 def refuse_unknown(name: str) -> None:
@@ -107,6 +112,10 @@ def _library(name: str, threads: int) -> Library:
         from .tensor_rt import TensorRt
 
         return TensorRt(name)
+    if name == "fused":
+        from .fused import Fused
+
+        return Fused()
     if name == "openvino":
         from .open_vino import OpenVino
 

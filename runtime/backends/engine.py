@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
+from safetensors.numpy import load_file
 
 from ...models import manifest as files
 from ...models.errors import RoadsceneError
@@ -37,17 +38,18 @@ class Part(NamedTuple):
         """What an engine built from it depends on."""
         return self.model.manifest.files.get(self.graph_file), self.precision, self.batch
 
+    def weights(self) -> dict[str, np.ndarray]:
+        return load_file(self.model.file(files.TRUNK_WEIGHTS if self.name == "trunk" else files.TIP_WEIGHTS))
+
     def half_graph(self) -> bytes:
         """Made from the weights when wanted, so that a bundle need not carry it."""
-        from safetensors.numpy import load_file
-
         from ...export.onnx_graph import tip_graph, trunk_graph
 
         model = self.model
         if self.name == "trunk":
-            graph = trunk_graph(load_file(model.file(files.TRUNK_WEIGHTS)), model.architecture, half=True)
+            graph = trunk_graph(self.weights(), model.architecture, half=True)
         else:
-            graph = tip_graph(load_file(model.file(files.TIP_WEIGHTS)), model.architecture, model.schema, half=True)
+            graph = tip_graph(self.weights(), model.architecture, model.schema, half=True)
         return graph.SerializeToString()
 
 

@@ -1,6 +1,7 @@
 """Frames and labels into the buffer and out of it, as tables."""
 
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -65,14 +66,15 @@ def export_frames(state: State, out: Path) -> int:
 def export_queue(state: State, out: Path, budget: int) -> int:
     """The frames that CAL would have a person label, most useful first."""
     buffer = state.buffer()
-    return _write_frames(state, buffer, queue(state, buffer, budget), out)
+    return _write_frames(state, buffer, list(queue(state, buffer, budget)), out)
 
 
-def queue(state: State, buffer: Buffer, budget: int) -> list[int]:
-    """Frames that lack a label for some attribute. The newest frames stand for the deployment."""
+def queue(state: State, buffer: Buffer, budget: int, seen: Collection[int] = ()) -> dict[int, np.ndarray]:
+    """Frames that lack some label, each with the model's guess. The newest frames stand for the deployment."""
     versions = state.versions()
     factory, labelled = versions.factory, buffer.labelled()
     complete = {number for number, frame in labelled.items() if min(factory.schema.indices(frame.labels)) >= 0}
+    complete |= set(seen)
     wanted = [frame for frame in buffer.groups() if frame not in complete][-_QUEUE_POOL:]
     backend, _ = open_backend(state.settings().backend, factory)
     tip = backend.load_tip(versions.folder(versions.ledger().current))
@@ -86,10 +88,10 @@ def queue(state: State, buffer: Buffer, budget: int) -> list[int]:
             frames.append(frame)
             probs.append(tip(features[None].astype(np.float32))[0])
     if not frames:
-        return []
+        return {}
     pool, doubt = np.stack(means), selection.uncertainty(factory.schema, np.stack(probs))
     rows = selection.near_and_unsure(pool, doubt, pool[-selection.MAX_TARGETS :], np.array(known), budget)
-    return [frames[row] for row in rows]
+    return {frames[row]: probs[row] for row in rows}
 
 
 def _write_frames(state: State, buffer: Buffer, frames: list[int], out: Path) -> int:

@@ -1,12 +1,13 @@
 """Putting a model in the state folder, so that the vehicle no longer depends on where it came from."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from ...models.manifest import MANIFEST, ModelFolder
 from ...models.storage import PARTIAL, DamagedError, atomic, remove
 from ..bundles import export_in_child, ready
-from ..state import State
+from ..state import State, StateRecord
 from ..troubles import Announce
 from .versions import FACTORY, Versions
 
@@ -17,20 +18,18 @@ _LINE_DIGITS = 8
 def install(state: State, model: str | None, announce: Announce) -> Versions:
     """The line of versions for this MODEL. With none, the line that was last in use, or else the starter's."""
     record = state.record()
-    source = ModelFolder.named(model or "starter")
-    line = source.identity[:_LINE_DIGITS]
-    resumed = model is None and record is not None and record.line != line
-    path = state.lines / (record.line if record and resumed else line)
+    source = None if record and not model else ModelFolder.named(model or "starter")
+    path = state.lines / (source.identity[:_LINE_DIGITS] if source else state.settings().line)
     for leftover in (*state.path.glob(f"{PARTIAL}*"), *path.glob(f"{PARTIAL}*")):
-        remove(leftover)
+        with suppress(OSError):  # on a read-only disk it can wait
+            remove(leftover)
     try:
         installed = ModelFolder(path / FACTORY).verified()
         # A bundle of the same weights may bring a retention set or INT8. The updates still fit it.
-        if resumed or source.manifest.kind != "bundle" or source.manifest == installed.manifest:
+        if not source or source.manifest.kind != "bundle" or source.manifest == installed.manifest:
             return Versions(path)
     except DamagedError as error:
-        if resumed:
-            raise DamagedError(f"{error}; start with --model to put it back, and the updates will be kept") from error
+        source = source or _original(state.settings(), error)
         if (path / FACTORY).exists():
             announce("factory_restored", {"reason": str(error)})
 
@@ -44,6 +43,14 @@ def install(state: State, model: str | None, announce: Announce) -> Versions:
         if not record or other.name != record.line:
             remove(other)
     return Versions(path)
+
+
+def _original(record: StateRecord, damage: DamagedError) -> ModelFolder:
+    with suppress(DamagedError):
+        source = ModelFolder.named(record.source or "starter")
+        if source.identity.startswith(record.line):
+            return source
+    raise DamagedError(f"{damage}; start with --model to put it back, and the updates will be kept")
 
 
 def _copy_as_bundle(source: ModelFolder, target: Path) -> None:

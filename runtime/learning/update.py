@@ -36,21 +36,25 @@ class Material(NamedTuple):
 class Memory:
     """What the factory model knew: the retention set, split into a part to replay and a part to score, and probes."""
 
-    def __init__(self, factory: ModelFolder) -> None:
-        self.tip = load_tip(factory)
-        self.probes = list(load_probes(factory))
-        self.replay = None
-        self.scored = Frames([], np.zeros((0, len(factory.schema.attributes)), np.int64))
-        if factory.has(files.RETENTION):
-            packed = PackedFeatures.load(factory.file(files.RETENTION))
-            features, replayed = packed.unpack(), _replayed_rows(packed.labels)
-            self.scored = Frames(list(features[~replayed]), packed.labels[~replayed])
+    def __init__(self, tip: Tip, probes: np.ndarray, retention: PackedFeatures | None) -> None:
+        self.tip, self.probes, self.replay = tip, list(probes), None
+        self.scored = Frames([], np.zeros((0, len(tip.schema.attributes)), np.int64))
+        if retention:
+            features, replayed = retention.unpack(), _replayed_rows(retention.labels)
+            self.scored = Frames(list(features[~replayed]), retention.labels[~replayed])
             if replayed.any():
                 self.replay = Replay(features[replayed], _logits(self.tip, list(features[replayed])))
         self.on_scored, self.on_probes = _probs(self.tip, self.scored.features), _probs(self.tip, self.probes)
 
+    @classmethod
+    def of(cls, factory: ModelFolder) -> "Memory":
+        retention = PackedFeatures.load(factory.file(files.RETENTION)) if factory.has(files.RETENTION) else None
+        return cls(load_tip(factory), load_probes(factory), retention)
 
-def search(memory: Memory, current: Tip, material: Material, settings: UpdateSettings) -> tuple[Verdict, Tip | None]:
+
+def search(
+    memory: Memory, current: Tip, material: Material, settings: UpdateSettings, seed: int = 0
+) -> tuple[Verdict, Tip | None]:
     """Tries the strengths from weak to strong, until one passes with less merit than another before it."""
     new = Exam(material.new.labels, _probs(current, material.new.features))
     earlier = Exam(material.earlier.labels, _probs(memory.tip, material.earlier.features))
@@ -62,7 +66,7 @@ def search(memory: Memory, current: Tip, material: Material, settings: UpdateSet
     trials: list[Trial] = []
     best: tuple[Trial, Tip] | None = None
     for strength in sorted(settings.strengths):
-        candidate = lesson.learn(strength, settings.epochs)
+        candidate = lesson.learn(strength, settings.epochs, seed)
         trials.append(trial := gate.judge(strength, _calibrated_answers(candidate, memory, material)))
         if best and merit(trial) <= merit(best[0]):
             break

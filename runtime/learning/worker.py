@@ -64,7 +64,7 @@ def update(task: Assignment) -> Verdict:
     material = Material(loaded(train), loaded(new), loaded(earlier))
     if not material.train.features or not material.new.features:
         return Verdict("skipped", "the labelled frames left the buffer")
-    verdict, tip = search(Memory(factory), load_tip(versions.folder(task.parent)), material, settings.update)
+    verdict, tip = search(Memory.of(factory), load_tip(versions.folder(task.parent)), material, settings.update)
     if tip is None:
         return verdict
     remove(versions.tip_path(task.number))  # left by an update that was cut off before its commit

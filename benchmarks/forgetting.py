@@ -1,0 +1,124 @@
+"""The LFL paper's experiment: learn a second data set in four ways, and score both. Also calibrates the probe limit."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import rig
+import torch
+from vehicle import FACTORY_IMAGES, Cached, bdd_model, bdd_train, other_camera, split
+
+from roadscene.models import manifest as files
+from roadscene.models.backbone import new_network
+from roadscene.models.checkpoint import load_network, load_probes
+from roadscene.models.features import PackedFeatures
+from roadscene.models.manifest import ModelFolder
+from roadscene.models.network import SceneNet, Tip
+from roadscene.models.schema import Schema
+from roadscene.runtime.learning.update import Material, Memory, search
+from roadscene.runtime.learning.worker import HELD_OUT_SHARE
+from roadscene.runtime.settings import UpdateSettings
+from roadscene.train.data import Example
+from roadscene.train.inputs import InMemory
+from roadscene.train.job import Labelled
+from roadscene.train.lfl import Lesson
+from roadscene.train.loop import predict
+from roadscene.train.multitask import fine_tune
+from roadscene.train.probes import make_probes
+from roadscene.train.settings import RefineSettings, TrainSettings
+from roadscene.train.splits import hold_out
+
+SEEDS, EPOCHS = 3, 4
+METHODS = ("before", "fine-tuning", "paper's LFL", "ours", "joint")
+
+
+def from_imagenet(schema: Schema, examples: list[Example], seed: int) -> SceneNet:
+    torch.manual_seed(seed)
+    network = new_network(rig.SWIN_T, schema, projector_width=256)
+    features, labels = Cached(network)(examples)
+    fine_tune(network, Labelled(InMemory(features), labels), TrainSettings(seed=seed, refine=RefineSettings(EPOCHS)))
+    return network
+
+
+def compare(name: str, first: SceneNet, sets: dict[str, list[Example]]) -> None:
+    """`sets` holds `old`, `retention` and `new` for training, then `old test` and `new test`."""
+    cached, retention = Cached(first), Cached(first)(sets["retention"])
+    probes = make_probes(first, InMemory(retention.features), retention.labels)
+    memory = Memory(first.tip, probes, PackedFeatures.pack(np.stack(retention.features), retention.labels))
+    held = hold_out(((e.group, e.labels) for e in sets["new"]), HELD_OUT_SHARE)
+    train, new = (cached([e for e in sets["new"] if held[e.group] == side]) for side in (False, True))
+
+    def learned(method: str, seed: int) -> tuple[Tip, str]:
+        if method == "ours":
+            verdict, tip = search(memory, first.tip, Material(train, new, cached([])), UpdateSettings(), seed)
+            return tip or first.tip, f"{verdict.outcome}: {verdict.reason}"
+        if method == "joint":
+            return from_imagenet(first.schema, sets["old"] + sets["new"], seed).tip, ""
+        if method == "before":
+            return first.tip, ""
+        return Lesson(first.tip, *cached(sets["new"])).learn(float(method == "paper's LFL"), EPOCHS, seed), ""
+
+    for seed in range(SEEDS):
+        for method in METHODS[bool(seed) :]:
+            if (key := f"{name}, {method}, {seed}") not in rig.results("forgetting"):
+                tip, verdict = learned(method, seed)
+                result = {
+                    side: {
+                        attribute: {"accuracy": s.accuracy, "f1": s.macro_f1, "auroc": s.auroc}
+                        for attribute, s in cached.scores(tip, sets[f"{side} test"]).items()
+                    }
+                    for side in ("old", "new")
+                }
+                rig.record("forgetting", key, result | ({"verdict": verdict} if verdict else {}))
+
+
+def pair(data: Path, old: str, new: str) -> dict[str, list[Example]]:
+    return {
+        "new": split(data, new, "train"),
+        "old test": split(data, old, "test"),
+        "new test": split(data, new, "test"),
+    }
+
+
+def rtk(data: Path) -> None:
+    old = split(data, "rtk", "train")
+    first = from_imagenet(Schema.of({"road_surface": ["asphalt", "paved", "unpaved"]}), old, 0)
+    compare("RTK then KITTI", first, pair(data, "rtk", "kitti") | {"old": old, "retention": old})
+
+
+def bdd(data: Path) -> None:
+    sets = {"old": bdd_train(data)[:FACTORY_IMAGES], "retention": split(data, "bdd100k", "val")}
+    compare("BDD100K then DAWN", load_network(ModelFolder(bdd_model(data))), pair(data, "bdd100k", "dawn") | sets)
+
+
+def probe_limit(data: Path) -> None:
+    """The starter's shift on its probes, beside the real loss on BDD100K's validation split."""
+    starter = ModelFolder(files.STARTER)
+    network, probes, val = load_network(starter), InMemory(load_probes(starter)), split(data, "bdd100k", "val")
+    cached, fresh = Cached(network), bdd_train(data)[-160:]
+    stuck = copy.deepcopy(fresh)
+    for example in stuck:
+        example.labels["weather"] = "rainy"
+    lessons = {name: other_camera(fresh, name) for name in ("warm", "hazy")} | {"stuck sensor": stuck}
+    before, on_probes = (
+        cached.accuracy(network.tip, val),
+        network.tip.probabilities(predict(network.tip, probes).logits),
+    )
+    for name, examples in lessons.items():
+        lesson = Lesson(network.tip, *cached(examples))
+        for strength in UpdateSettings().strengths:
+            tip = lesson.learn(strength, EPOCHS)
+            moved = (tip.probabilities(predict(tip, probes).logits) - on_probes).abs()
+            points = {
+                attribute: [moved[:, tip.schema.columns[attribute]].sum(1).mean().item() / 2, before[attribute] - after]
+                for attribute, after in cached.accuracy(tip, val).items()
+            }
+            rig.record("probe_limit", f"{name}, {strength}", points)
+
+
+PARTS = {"rtk": rtk, "bdd": bdd, "probe_limit": probe_limit}
+
+if __name__ == "__main__":
+    args = rig.arguments(__doc__, PARTS)
+    for part in args.only:
+        PARTS[part](args.data)
