@@ -2,7 +2,7 @@
 EXTRA ?= cpu
 PYTHON ?= python3
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint cpp
 
 install: .venv/$(EXTRA)
 
@@ -16,6 +16,11 @@ lint: .venv/$(EXTRA),dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/pyright
+
+cpp: .venv/$(EXTRA),dev
+	cmake -S . -B build/cpp
+	cmake --build build/cpp --parallel 2
+	cd build/cpp && ctest --output-on-failure --parallel 2
 
 # A stamp file, named after the extras that it stands for.
 .venv/$(EXTRA) .venv/$(EXTRA),dev: pyproject.toml

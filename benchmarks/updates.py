@@ -44,17 +44,6 @@ def shuffled(examples: list[Example]) -> list[Example]:
     return [replace(e, labels={"time_of_day": swap[c]}) for e in examples if (c := e.labels.get("time_of_day"))]
 
 
-def dawn(data: Path) -> None:
-    with running(bdd_bundle(data), *parked_camera(data)) as (vehicle, _):
-
-        def scores() -> dict[str, object]:
-            return {t: rig.accuracy(None, data / f"{t}.csv", "--state", vehicle.state) for t in ("dawn", "bdd100k")}
-
-        before, outcome = scores(), vehicle.learn(data / "dawn.csv")
-        print(outcome)
-        rig.record("updates", "dawn", {"before": before, "after": scores()} | {key: outcome[key] for key in SUMMARY})
-
-
 def changing_data(data: Path) -> Iterator[tuple[str, list[Example]]]:
     fresh, storms = iter(bdd_train(data)[FACTORY_IMAGES:]), split(data, "dawn", "train")
     random.Random(0).shuffle(storms)
@@ -109,6 +98,11 @@ def one_lesson(data: Path, name: str, model: object, examples: list[Example], te
         tips = {"before": network.tip} | ({"after": vehicle.tip()} if outcome["outcome"] == "promoted" else {})
     scores = {when: {t: Cached(network).accuracy(tip, test) for t, test in tests.items()} for when, tip in tips.items()}
     rig.record("updates", name, scores | {key: outcome[key] for key in SUMMARY})
+
+
+def dawn(data: Path) -> None:
+    tests = {name: split(data, name, "test") for name in ("dawn", "bdd100k")}
+    one_lesson(data, "dawn", bdd_bundle(data), split(data, "dawn", "train"), tests)
 
 
 def wrong(data: Path, title: str, model: object) -> None:

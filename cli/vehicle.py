@@ -30,7 +30,7 @@ def label(
     if withdraw is not None and not labels:
         done = _commands(state).withdraw(withdraw)
     else:
-        pairs = dict(text.partition("=")[::2] for text in labels or ())
+        pairs = {name: label for name, _, label in (text.partition("=") for text in labels or ())}
         if not last or not pairs or len(pairs) != len(labels or ()) or not all(pairs.values()) or withdraw is not None:
             raise RoadsceneError("write it like `label weather=rainy --last 30s`, or `label --withdraw ID`")
         done = _commands(state).label(LabelRequest(pairs, origin, camera, seconds_in(last)))

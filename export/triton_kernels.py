@@ -4,6 +4,9 @@ A matrix of tokens is read through an index, so that shifting, windowing and mer
 a LayerNorm have zero mean over their inputs, so the norm comes down to dividing the product by the deviation.
 """
 
+# Triton compiles these from their source, in a language that only looks like Python to a type checker.
+# pyright: reportArgumentType=false, reportCallIssue=false, reportGeneralTypeIssues=false
+
 import triton
 import triton.language as tl
 

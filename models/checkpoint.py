@@ -40,6 +40,7 @@ def save_checkpoint(network: SceneNet, probes: np.ndarray, out: Path) -> ModelFo
 def load_network(model: ModelFolder) -> SceneNet:
     if model.has(files.CHANGE):
         return _changed_backbone(model).eval()
+    _refuse_oversized(model)
     network = SceneNet(model.architecture, model.schema)
     for name, module in _parts(network).items():
         _fill(module, model, name)
@@ -90,6 +91,17 @@ def _changed_backbone(model: ModelFolder) -> SceneNet:
         elif not key.startswith("trunk."):
             value.copy_(change[key])
     return network
+
+
+def _refuse_oversized(model: ModelFolder) -> None:
+    """Before anything is allocated: a manifest cannot describe more weights than its files hold."""
+    shape, stored = (
+        model.architecture,
+        sum(model.file(n).stat().st_size for n in (files.TRUNK_WEIGHTS, files.TIP_WEIGHTS)),
+    )
+    in_blocks = sum(12 * depth * (shape.width << stage) ** 2 for stage, depth in enumerate(shape.depths))
+    if 4 * (in_blocks + (shape.projector_width or 0) ** 2) > stored:
+        raise DamagedError(f"{model.path / files.MANIFEST} describes a larger model than its files hold")
 
 
 def _parts(network: SceneNet) -> dict[str, nn.Module]:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from .errors import RoadsceneError
-from .schema import Schema
+from .schema import Schema, canonical
 from .storage import DamagedError, fingerprint, read_record, sha256_of, write_record
 
 FORMAT = 1
@@ -31,12 +31,18 @@ _Size = Annotated[int, msgspec.Meta(ge=1, le=8192)]
 
 class Architecture(msgspec.Struct, frozen=True):
     name: str
-    size: _Size  # of the square input, in pixels
+    size: Annotated[int, msgspec.Meta(ge=32, le=1024)]  # of the square input, in pixels
     window: _Size
     width: _Size  # of stage I
     depths: tuple[_Size, _Size, _Size, _Size]
     heads: tuple[_Size, _Size, _Size, _Size]
     projector_width: _Size | None = None  # None is the paper's: twice each stage's width
+
+    def __post_init__(self) -> None:
+        sides = [self.size // 4 >> stage for stage in range(4)]
+        tiled = self.size % 32 == 0 and all(side % min(self.window, side) == 0 for side in sides)
+        if not tiled or any((self.width << stage) % heads for stage, heads in enumerate(self.heads)):
+            raise ValueError("its size, window, width and heads do not make a Swin")
 
     @property
     def feature_shape(self) -> tuple[int, int]:
@@ -53,6 +59,12 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     backbone_digest: str | None = None  # set where the weights are a change to the named backbone
     int8_loss: dict[str, float] = {}  # by back end: most points of accuracy lost on any attribute
     origin: str | None = None  # identity of the checkpoint that a bundle was made from
+
+    def __post_init__(self) -> None:
+        if min(self.schema.sizes, default=0) < 1 or not all(
+            name == canonical(name) != "" for name in self.schema.attributes
+        ):
+            raise ValueError("its schema needs attributes with plain names, and classes")
 
 
 class ModelFolder:
@@ -92,6 +104,8 @@ class ModelFolder:
         if name not in self._verified:
             if not self.has(name):
                 raise DamagedError(f"{self.path / MANIFEST} lists no {name}; export the model again")
+            if path.is_symlink():
+                raise DamagedError(f"{path} is a link, which could lead outside the model; copy the file in its place")
             if not path.is_file() or sha256_of(path) != self.manifest.files[name]:
                 raise DamagedError(f"{path} is missing or fails its checksum; restore it or export the model again")
             self._verified.add(name)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import cycle
+from multiprocessing.synchronize import Semaphore
 
 import cv2
 import msgspec
@@ -92,7 +93,7 @@ def stopwatch(serve: Serve, cameras: int = 1) -> Iterator[Callable[[], float]]:
                 server.join()
 
 
-def _images_on_cue(cues: list[threading.Semaphore]) -> Iterator[np.ndarray]:
+def _images_on_cue(cues: list[Semaphore]) -> Iterator[np.ndarray]:
     cue = cues.pop()
     images: Sequence[np.ndarray] = [cv2.resize(drive.render(second), (1920, 1080)) for second in range(4)]
     time.sleep(0.3)  # for the subscriber to join

@@ -1,6 +1,6 @@
 """Everything that crosses a socket. A published message is one frame: the topic, a space, and a JSON object."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, json, structs
 
@@ -84,7 +84,7 @@ class Event(Struct):
 
     kind: str
     time: float
-    detail: dict[str, object]
+    detail: dict[str, Any]
 
 
 class CameraStatus(Struct):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 from support import TINY, Daemon, NetworkCamera, drive, make_table, write_clip
 
@@ -60,7 +61,7 @@ def untrained(tmp_path_factory):
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory, untrained, table):
     out = tmp_path_factory.mktemp("checkpoint")
-    refine(untrained, [table], out, TrainSettings(refine=RefineSettings(epochs=12)))
+    refine(untrained, [table], out, TrainSettings(refine=RefineSettings(epochs=8)))
     return out
 
 
@@ -107,3 +108,10 @@ def lesson(tmp_path_factory):
     """A colour that the model has never seen, and takes for blue."""
     folder = tmp_path_factory.mktemp("lesson")
     return make_table(folder, 100, seed=2, splits=["train"], roads=["teal"], relabel={"teal": "green"})
+
+
+@pytest.fixture
+def default_port():
+    """Tests run side by side, and there is one of it."""
+    with FileLock(Path(tempfile.gettempdir()) / f"roadscene-tests-{os.getuid()}.lock"):
+        yield

@@ -28,8 +28,8 @@ PATIENCE_S = 90
 def picture(road="red", road_type="none", seed=0, shape=(72, 96)):
     """`road` is the colour. `road_type` is the way that the stripes run: `none` across, `na` down."""
     random = np.random.default_rng(seed)
-    along = np.indices(shape)[0 if road_type == "none" else 1]
-    stripes = 45 * np.sin(along / shape[0] * 72 * random.uniform(0.7, 1.0) + random.uniform(0, 6))
+    axis = 0 if road_type == "none" else 1
+    stripes = random.uniform(30, 45) * np.sin(32 * np.pi * (np.indices(shape)[axis] + 0.5) / shape[axis])  # one a patch
     blotches = cv2.resize(random.normal(0, 12, (5, 5, 3)), shape[::-1])
     return np.clip(np.add(COLOURS[road], blotches) + stripes[..., None] + 20, 0, 255).astype(np.uint8)
 

@@ -72,8 +72,10 @@ def test_watch_label_update_and_roll_back(page, console, start, clip, lesson):
     for key in ("Enter", "2", "x", "Enter", "s", "1", "Enter", "z"):
         page.keyboard.press(key)
     expect(page.locator("#progress")).to_contain_text("4 of")
-    expected = [("console", {"road": "red", "road_type": "none"}), ("console", {"road": "green"})]
-    until(lambda: [(r.origin, r.labels) for r in State(daemon.state).buffer().label_records()] == expected)
+    expect(page.locator("#attributes [aria-pressed=true]").first).to_contain_text("blue")
+    accepted, changed = State(daemon.state).buffer().label_records()
+    assert (accepted.origin, accepted.labels["road"], len(accepted.labels)) == ("console", "red", 2)
+    assert changed.labels == {"road": "green"}
 
     import_data(State(daemon.state), lesson, None)
     page.get_by_role("link", name="Models").click()

@@ -260,7 +260,7 @@ def test_a_network_camera_that_is_stopped_and_restarted(start, camera):
         assert daemon.frames.first(lambda m: m["valid"])["attributes"]["road"]["label"] == road
 
 
-def test_by_default_it_listens_on_loopback_alone_and_connects_to_nothing(start, clip, lesson, checkpoint):
+def test_by_default_it_listens_on_loopback_alone_and_connects_to_nothing(start, clip, lesson, checkpoint, default_port):
     """Through an export, labelling and a real update, so that every dependency has loaded."""
     if not shutil.which("strace"):
         pytest.skip("strace is not installed")

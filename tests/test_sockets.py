@@ -11,9 +11,12 @@ import time
 import pytest
 import zmq
 import zmq.auth
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import as_json, roadscene
 
 from roadscene.runtime.client import AsyncSubscriber, Control, Keys, RoadsceneError, Subscriber
+from roadscene.runtime.client.connection import connect
 
 HEADER = {"v", "run", "camera", "seq", "captured_ns", "time", "latency_ms", "model", "valid"}
 READING = {"label", "confidence", "probs", "since_ns"}
@@ -127,6 +130,29 @@ def test_a_plain_req_socket_gets_a_reply_to_anything(daemon):
         request.send_json({"op": "status"})
         assert request.recv_json()["buffer"]["labelled"] >= 1
     assert all(path.stat().st_mode & 0o077 == 0 for path in [daemon.state, *daemon.state.iterdir()])
+
+
+def test_any_request_gets_an_answer_and_an_oversized_one_harms_nothing(daemon):
+    fields = st.sampled_from(
+        ["labels", "origin", "camera", "last_s", "from_ns", "to_ns", "id", "value", "version", "x"]
+    )
+    scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.just("\ud800")
+    values = scalars | st.dictionaries(st.sampled_from(["road", "", "\0"]), scalars | st.just("red"))
+    request = connect(zmq.REQ, f"ipc://{daemon.state}/control.sock")
+    request.rcvtimeo = 30_000
+
+    @settings(max_examples=300)
+    @given(
+        st.sampled_from(["label", "withdraw", "parked", "rollback", "view"]),
+        st.dictionaries(fields, values, max_size=3),
+    )
+    def ask(op, body):
+        request.send_json({"op": op, **({"labels": {"road": "red"}} if op == "label" else {}), **body})
+        assert (reply := request.recv_json())["ok"] or reply["error"]
+
+    ask()
+    request.send(bytes(1 << 20))
+    assert daemon.control.status().running and not request.poll(100)
 
 
 def test_a_second_daemon_is_refused_and_the_first_goes_on(daemon, clip, bundle, tmp_path):

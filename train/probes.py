@@ -32,7 +32,7 @@ def make_probes(
 
     def clusters(among: np.ndarray, count: int) -> list[np.ndarray]:
         count = max(1, min(count, len(np.unique(embeddings[among], axis=0)) // 2))
-        distances = KMeans(count, n_init=1, random_state=0).fit_transform(embeddings[among])
+        distances = KMeans(count, random_state=0).fit_transform(embeddings[among])
         return list(among[distances.argsort(0)[:MEMBERS].T])
 
     room = PROBES if inherited is None else min(PROBES, max(PROBES - len(inherited), len(inputs) // 32))

@@ -23,7 +23,7 @@ class RefineSettings(Settings, frozen=True):
     focus: NonNegative = 1.0  # the focal loss's gamma
     budget: Count = 200  # images a round
     rounds: Count = 5
-    selector: Selector = "cal"
+    selector: Selector = "mixed"
 
 
 class TrainSettings(Settings, frozen=True):

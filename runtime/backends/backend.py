@@ -35,6 +35,10 @@ class Backend:
         self._batch = cameras if self._library.on_gpu else 1  # a CPU gains nothing from a batch
         self.features_key = f"{bundle.manifest.files.get(files.TRUNK_WEIGHTS)} {self.precision}"
         reference = Reference.load(bundle.file(files.REFERENCE))
+        if reference.frames.shape[1] != bundle.architecture.size or reference.probs.shape[1] != sum(
+            bundle.schema.sizes
+        ):
+            raise DamagedError(f"{bundle.path / files.MANIFEST} does not describe these graphs; export the model again")
         self.trunk = self._load(Part(bundle, "trunk", self.precision, self._batch))
         self._compare("trunk", reference.feature_error(self.trunk(reference.frames)), FEATURE_TOLERANCE)
 

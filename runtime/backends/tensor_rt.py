@@ -100,6 +100,6 @@ class _CapturedEngine:
         device = int(_ok(self.cuda.cudaMalloc(size)))
         self._owned.callback(self.cuda.cudaFree, device)
         checked(self.context.set_tensor_address(name, device), f"bind {name}")
-        array = np.frombuffer((ctypes.c_byte * size).from_address(host), dtype).reshape(shape)
+        array = np.ctypeslib.as_array((ctypes.c_byte * size).from_address(host)).view(dtype).reshape(shape)
         array[:] = 0
         return array, device

@@ -97,9 +97,14 @@ class Database:
         if self.connection.in_transaction:
             yield
             return
-        with self.connection:
-            self.execute("BEGIN IMMEDIATE")
-            yield
+        try:
+            with self.connection:
+                self.execute("BEGIN IMMEDIATE")
+                yield
+        except sqlite3.OperationalError as error:
+            if "readonly" in str(error):  # SQLite would go on thinking so, for as long as any connection is open
+                self._local = threading.local()
+            raise
 
     def set_aside_if_damaged(self) -> str | None:
         """For the daemon's start. Returns what happened, if anything did."""

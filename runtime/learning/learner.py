@@ -79,7 +79,8 @@ class Learner:
 
     def _is_due(self) -> bool:
         now = time.monotonic()
-        if self._ledger.attempt_time is None or now - self._saved_at >= SAVE_RUNNING_TIME_S:
+        unsaved = self._ledger.attempt_time is None or "state" in self.troubles.current
+        if unsaved or now - self._saved_at >= SAVE_RUNNING_TIME_S:
             self._save_running_time()
         began, running_s = self._ledger.attempt_time, self._ledger.running_s + now - self._saved_at
         if began is None or now < self._retry_at:
