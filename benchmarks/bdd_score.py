@@ -8,7 +8,7 @@ from roadscene.models.schema import Schema
 from roadscene.train.data import classes_in, read_examples
 
 if __name__ == "__main__":
-    args = rig.arguments(__doc__, ["6020", "3000", "1500", "750"])
+    args = rig.arguments(__doc__, ["6020", "3000", "1500"])
     bdd = read_examples(args.data / "bdd100k.csv", keep_undefined=True)
     train = [example for example in bdd if example.split == "train"]
     random.Random(0).shuffle(train)

@@ -46,7 +46,7 @@ class UpdateSettings(Settings, frozen=True):
     cron: str | None = None  # in place of `every`, in local time
     min_new_labels: Count = 100
     only_parked: bool = False
-    strengths: Annotated[tuple[NonNegative, ...], Meta(min_length=1)] = (0.1, 0.3, 1.0, 3.0)
+    strengths: Annotated[tuple[NonNegative, ...], Meta(min_length=1)] = (0.03, 0.1, 0.3, 1.0)
     epochs: Count = 4
     max_loss_points: NonNegative = 2.0
     memory_mb: Count = 6000

@@ -15,7 +15,7 @@ from .loop import Pass, Trainer, predict, seed_for, shuffled
 PEAK_RATE = 3e-4
 WEIGHT_DECAY = 0.01
 BATCH = 16
-REPLAYED = 6  # old features that join each batch
+REPLAYED = 8  # old features that join each batch
 REPLAY_WEIGHT = 4.0
 FEWEST_STEPS = 40
 
@@ -23,8 +23,14 @@ FEWEST_STEPS = 40
 class Replay(NamedTuple):
     """Old features, and the logits that the factory model gives them."""
 
-    features: np.ndarray
+    features: list[np.ndarray]
     logits: Tensor
+
+    def chances(self, sizes: list[int]) -> np.ndarray:
+        """Of being drawn. What shows a rare class is drawn more often, since such classes are the first to go."""
+        guesses = [part.argmax(1).numpy() for part in self.logits.split(sizes, 1)]
+        rarity = np.min([np.bincount(guess)[guess] for guess in guesses], 0) ** -0.5
+        return rarity / rarity.sum()
 
 
 class Lesson:
@@ -58,7 +64,8 @@ class Lesson:
             its_seed = seed_for(seed, epoch)
             plan = shuffled(np.arange(self.count), BATCH, its_seed)
             if self.replay:
-                order = self.count + np.random.default_rng(its_seed).permutation(len(self.replay.features))
-                plan = [np.concatenate(pair) for pair in zip(plan, np.resize(order, (len(plan), REPLAYED)))]
+                chances = self.replay.chances(sizes)
+                drawn = np.random.default_rng(its_seed).choice(len(chances), (len(plan), REPLAYED), p=chances)
+                plan = [np.concatenate(pair) for pair in zip(plan, self.count + drawn)]
             trainer.run(self.inputs, Pass("update", plan, its_seed, (epoch / epochs, (epoch + 1) / epochs)), objective)
         return tip

@@ -18,6 +18,7 @@ SHIFT_PER_POINT = 0.025  # mean total variation on the probes that stands for on
 MAX_RECALL_LOSS = 0.15
 MAX_PROBE_CLASS_LOSS = 0.3
 MAX_CALIBRATION_LOSS = 0.05
+SLIGHT_LOSS = 0.005
 OLD_POINT_WORTH = 4  # new points, when passing candidates are ranked
 
 
@@ -137,10 +138,22 @@ class Gate:
 
 def merit(trial: Trial) -> float:
     """What it gains, less what it costs. Ranking by gain alone would pick whichever stands nearest the bound."""
-    gain = np.average([c.after - c.before for c in trial.new.values()], weights=[c.count for c in trial.new.values()])
+    return _gain(trial) - OLD_POINT_WORTH * _worst_loss(trial)
+
+
+def is_final(trial: Trial) -> bool:
+    """A stronger penalty only trades gain for memory. It is of no use where nothing is gained, or nothing forgotten."""
+    return _gain(trial) <= 0 or (not trial.objections and _worst_loss(trial) <= SLIGHT_LOSS)
+
+
+def _gain(trial: Trial) -> float:
+    changes = trial.new.values()
+    return float(np.average([c.after - c.before for c in changes], weights=[c.count for c in changes]))
+
+
+def _worst_loss(trial: Trial) -> float:
     losses = [change.before - change.after for change in trial.retention.values()]
-    losses += [shift / SHIFT_PER_POINT / 100 for shift in trial.probe_shift.values()]
-    return float(gain) - OLD_POINT_WORTH * max(0, *losses)
+    return max(0, *losses, *(shift / SHIFT_PER_POINT / 100 for shift in trial.probe_shift.values()))
 
 
 def _paired_loss(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:

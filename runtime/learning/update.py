@@ -17,7 +17,7 @@ from ...train.loop import predict
 from ..messages import Trial
 from ..settings import UpdateSettings
 from .child import Verdict
-from .gate import FEWEST_RETENTION_LABELS, Answers, Exam, Gate, merit
+from .gate import FEWEST_RETENTION_LABELS, Answers, Exam, Gate, is_final, merit
 
 REPLAY_SHARE = 0.4
 
@@ -34,16 +34,16 @@ class Material(NamedTuple):
 
 
 class Memory:
-    """What the factory model knew: the retention set, split into a part to replay and a part to score, and probes."""
+    """What the factory model knew: its probes and its retention set, each in a part to replay and a part to score."""
 
     def __init__(self, tip: Tip, probes: np.ndarray, retention: PackedFeatures | None) -> None:
-        self.tip, self.probes, self.replay = tip, list(probes), None
+        self.tip, self.probes, replay = tip, list(probes[::2]), list(probes[1::2])  # each class has two, side by side
         self.scored = Frames([], np.zeros((0, len(tip.schema.attributes)), np.int64))
         if retention:
             features, replayed = retention.unpack(), _replayed_rows(retention.labels)
             self.scored = Frames(list(features[~replayed]), retention.labels[~replayed])
-            if replayed.any():
-                self.replay = Replay(features[replayed], _logits(self.tip, list(features[replayed])))
+            replay += list(features[replayed])
+        self.replay = Replay(replay, _logits(tip, replay)) if replay else None
         self.on_scored, self.on_probes = _probs(self.tip, self.scored.features), _probs(self.tip, self.probes)
 
     @classmethod
@@ -55,7 +55,7 @@ class Memory:
 def search(
     memory: Memory, current: Tip, material: Material, settings: UpdateSettings, seed: int = 0
 ) -> tuple[Verdict, Tip | None]:
-    """Tries the strengths from weak to strong, until one passes with less merit than another before it."""
+    """Tries the strengths from weak to strong, for as long as a stronger one could have more merit."""
     new = Exam(material.new.labels, _probs(current, material.new.features))
     earlier = Exam(material.earlier.labels, _probs(memory.tip, material.earlier.features))
     retention = Exam(memory.scored.labels, memory.on_scored)
@@ -72,6 +72,8 @@ def search(
             break
         if not trial.objections:
             best = trial, candidate
+        if is_final(trial):
+            break
     if best is None:
         nearest = min(trials, key=lambda trial: len(trial.objections))
         return Verdict("rejected", "; ".join(nearest.objections), None, trials), None
