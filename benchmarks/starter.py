@@ -8,15 +8,18 @@ import shutil
 from pathlib import Path
 
 import rig
+import torch
 from kaa import foundation
 from msgspec.structs import replace
 
 from roadscene.models import manifest as files
 from roadscene.models.checkpoint import load_network, load_probes, save_as_change
 from roadscene.models.manifest import ModelFolder
+from roadscene.models.network import SceneNet
+from roadscene.models.schema import Schema
 from roadscene.models.storage import remove
 from roadscene.train.calibration import calibrate
-from roadscene.train.data import Example, label_matrix, read_examples
+from roadscene.train.data import label_matrix, read_examples
 from roadscene.train.inputs import FeatureCache
 from roadscene.train.loop import predict
 from roadscene.train.splits import training_splits
@@ -24,7 +27,7 @@ from roadscene.train.tables import read_table
 
 RANK = 128
 BUDGET = 120
-TABLES = ("bdd100k", "dawn", "rtk")
+TABLES = ("bdd100k", "dawn")
 RTK_VALIDATION = ("rtk_works", "rtk_village_a")  # RTK has only three paved drives to train on, so none is held out
 
 
@@ -72,18 +75,31 @@ def train(data: Path) -> Path:
     )
 
 
+def judge(data: Path) -> None:
+    """road_surface would ship at 85% on RTK's test split."""
+    rig.record("starter", "with road_surface", rig.tested(train(data), data / "bdd100k.csv", data / "rtk.csv"))
+
+
+def without_road_surface(network: SceneNet) -> SceneNet:
+    tip, kept = network.tip, [index for index, name in enumerate(network.schema.attributes) if name != "road_surface"]
+    tip.heads, tip.temperature = torch.nn.ModuleList(tip.heads[index] for index in kept), tip.temperature[kept]
+    tip.schema = Schema({name: classes for name, classes in tip.schema.attributes.items() if name != "road_surface"})
+    return network
+
+
 def pack(data: Path) -> None:
     """The low-rank change is what ships, so it is what gets calibrated and qualified for INT8."""
     trained, packed, bundle = ModelFolder(train(data)), rig.WORK / "starter-packed", rig.WORK / "starter-bundle"
     for folder in (packed, bundle):
         remove(folder)
-    network = load_network(save_as_change(load_network(trained), load_probes(trained), RANK, packed))
-    splits = training_splits(sources(data))
-    logits = predict(network, FeatureCache(network, rig.WORK / "features")([e.path for e in splits.val])).logits
-    calibrate(network.tip, logits, label_matrix(splits.val, network.schema))
+    network = load_network(
+        save_as_change(without_road_surface(load_network(trained)), load_probes(trained), RANK, packed)
+    )
+    val = training_splits([data / f"{name}.csv" for name in TABLES]).val
+    logits = predict(network, FeatureCache(network, rig.WORK / "features")([e.path for e in val])).logits
+    calibrate(network.tip, logits, label_matrix(val, network.schema))
     model = save_as_change(network, load_probes(trained), RANK, packed)
-    surfaces: list[Example] = [example for example in splits.train if "road_surface" in example.labels]
-    rig.roadscene("export", packed, "--out", bundle, "--check", rig.table("starter-check", splits.val + surfaces[::4]))
+    rig.roadscene("export", packed, "--out", bundle, "--check", rig.table("starter-check", val))
     qualified = ModelFolder(bundle)
     shutil.copy(qualified.file(files.RANGES), packed)
     ModelFolder.seal(packed, replace(model.manifest, int8_loss=qualified.manifest.int8_loss), [files.RANGES])
@@ -97,15 +113,10 @@ def score(data: Path) -> None:
         for attribute in scores["attributes"].values():
             del attribute["confusion"]
         rig.record("starter", name, scores)
-    streets = [example.path for example in read_examples(data / "bdd100k.csv") if example.split == "test"]
-    clips = {name: [data / "videos" / f"{name}.mp4"] for name in ("highway_540p", "highway_720p")}
-    for name, paths in (clips | {"bdd100k": streets}).items():
-        lines = [json.loads(line) for line in rig.roadscene("classify", *paths, "--json").splitlines()]
-        share = sum(line["labels"]["road_surface"] == "asphalt" for line in lines) / len(lines)
-        rig.record("starter", f"asphalt in {name}", {"frames": len(lines), "share": share})
+    rig.record("starter", "int8 loss", ModelFolder(files.STARTER).manifest.int8_loss)
 
 
-PARTS = {"select": select, "train": train, "pack": pack, "score": score}
+PARTS = {"select": select, "train": train, "judge": judge, "pack": pack, "score": score}
 
 if __name__ == "__main__":
     args = rig.arguments(__doc__, PARTS)

@@ -99,8 +99,8 @@ def selection_scale() -> Rows:
 @table
 def starter() -> Rows:
     yield ["Test split", "Attribute", "Images", "Accuracy", "Calibration error", "Recall by class"]
-    for data in ("bdd100k", "dawn", "rtk"):
-        for name, s in rig.results("starter").get(data, {"attributes": {}})["attributes"].items():
+    for data in ("bdd100k", "dawn"):
+        for name, s in rig.results("starter")[data]["attributes"].items():
             recall = ", ".join(f"{label} {100 * value:.0f}" for label, value in s["recall"].items())
             yield [data, name, s["count"], *points(s["accuracy"], s["calibration_error"]), recall]
 

@@ -18,6 +18,7 @@ SHIFT_PER_POINT = 0.025  # mean total variation on the probes that stands for on
 MAX_RECALL_LOSS = 0.15
 MAX_PROBE_CLASS_LOSS = 0.3
 MAX_CALIBRATION_LOSS = 0.05
+SURE_GAIN = 1.645  # standard errors: one chance in twenty
 SLIGHT_LOSS = 0.005
 OLD_POINT_WORTH = 4  # new points, when passing candidates are ranked
 
@@ -83,10 +84,10 @@ class Gate:
         return ((name, before, after[name]) for name, before in hits(self.schema, exam.before, exam.labels).items())
 
     def _not_better(self, probs: np.ndarray) -> Iterator[str]:
-        """A sign test at one standard error: the labels it gains must outnumber those it loses by more than chance."""
+        """A sign test: the labels it gains must outnumber those it loses by more than chance."""
         pairs = [(before, after) for _, before, after in self._paired(self.new, probs)]
         gained, lost = (sum(int((a & ~b).sum()) for b, a in sides) for sides in (pairs, [pair[::-1] for pair in pairs]))
-        if gained - lost <= math.sqrt(gained + lost):
+        if gained - lost <= SURE_GAIN * math.sqrt(gained + lost):
             yield f"it is no better on the held-out new frames ({gained} labels gained, {lost} lost)"
         yield from self._surely_worse(self.new, probs, "the held-out new frames")
 
