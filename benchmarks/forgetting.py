@@ -1,11 +1,11 @@
 """The LFL paper's experiment: learn a second data set in four ways, and score both. Also calibrates the probe limit."""
 
-import copy
 from pathlib import Path
 
 import numpy as np
 import rig
 import torch
+from updates import shuffled, stuck
 from vehicle import FACTORY_IMAGES, Cached, bdd_model, bdd_train, other_camera, split
 
 from roadscene.models import manifest as files
@@ -15,14 +15,14 @@ from roadscene.models.features import PackedFeatures
 from roadscene.models.manifest import ModelFolder
 from roadscene.models.network import SceneNet, Tip
 from roadscene.models.schema import Schema
-from roadscene.runtime.learning.update import Material, Memory, search
+from roadscene.runtime.learning.gate import probe_shift
+from roadscene.runtime.learning.update import Material, Memory, calibrated_answers, search
 from roadscene.runtime.learning.worker import HELD_OUT_SHARE
 from roadscene.runtime.settings import UpdateSettings
 from roadscene.train.data import Example
 from roadscene.train.inputs import InMemory
 from roadscene.train.job import Labelled
 from roadscene.train.lfl import Lesson
-from roadscene.train.loop import predict
 from roadscene.train.multitask import fine_tune
 from roadscene.train.probes import make_probes
 from roadscene.train.settings import RefineSettings, TrainSettings
@@ -93,24 +93,21 @@ def bdd(data: Path) -> None:
 
 def probe_limit(data: Path) -> None:
     """The starter's shift on its probes, beside the real loss on BDD100K's validation split."""
-    starter = ModelFolder(files.STARTER)
-    network, probes, val = load_network(starter), InMemory(load_probes(starter)), split(data, "bdd100k", "val")
-    cached, fresh = Cached(network), bdd_train(data)[-160:]
-    stuck = copy.deepcopy(fresh)
-    for example in stuck:
-        example.labels["weather"] = "rainy"
-    lessons = {name: other_camera(fresh, name) for name in ("warm", "hazy")} | {"stuck sensor": stuck}
-    before, on_probes = (
-        cached.accuracy(network.tip, val),
-        network.tip.probabilities(predict(network.tip, probes).logits),
-    )
+    starter, val, fresh = ModelFolder(files.STARTER), split(data, "bdd100k", "val"), bdd_train(data)[-160:]
+    network = load_network(starter)
+    cached, memory = Cached(network), Memory(network.tip, load_probes(starter), None)
+    lessons = {name: other_camera(fresh, name) for name in ("warm", "monochrome")}
+    lessons["half stuck"] = [*stuck(fresh[:80]), *fresh[80:]]
+    lessons["a fifth stuck"] = [*stuck(fresh[:32]), *fresh[32:]]
+    lessons["a fifth shuffled"] = [*shuffled(fresh[:32]), *fresh[32:]]
+    before = cached.accuracy(network.tip, val)
     for name, examples in lessons.items():
         lesson = Lesson(network.tip, *cached(examples))
-        for strength in UpdateSettings().strengths:
+        for strength in UpdateSettings().strengths[2:]:
             tip = lesson.learn(strength, EPOCHS)
-            moved = (tip.probabilities(predict(tip, probes).logits) - on_probes).abs()
+            moved = calibrated_answers(tip, memory, Material(*[cached([])] * 3)).probes - memory.on_probes
             points = {
-                attribute: [moved[:, tip.schema.columns[attribute]].sum(1).mean().item() / 2, before[attribute] - after]
+                attribute: [probe_shift(moved[:, tip.schema.columns[attribute]]), before[attribute] - after]
                 for attribute, after in cached.accuracy(tip, val).items()
             }
             rig.record("probe_limit", f"{name}, {strength}", points)

@@ -95,11 +95,12 @@ def pack(data: Path) -> None:
     network = load_network(
         save_as_change(without_road_surface(load_network(trained)), load_probes(trained), RANK, packed)
     )
-    val = training_splits([data / f"{name}.csv" for name in TABLES]).val
+    _, val, test = training_splits([data / f"{name}.csv" for name in TABLES])
     logits = predict(network, FeatureCache(network, rig.WORK / "features")([e.path for e in val])).logits
     calibrate(network.tip, logits, label_matrix(val, network.schema))
     model = save_as_change(network, load_probes(trained), RANK, packed)
-    rig.roadscene("export", packed, "--out", bundle, "--check", rig.table("starter-check", val))
+    # All held-out images, since chance alone moves an attribute by 0.3 points on the validation split.
+    rig.roadscene("export", packed, "--out", bundle, "--check", rig.table("starter-check", val + test))
     qualified = ModelFolder(bundle)
     shutil.copy(qualified.file(files.RANGES), packed)
     ModelFolder.seal(packed, replace(model.manifest, int8_loss=qualified.manifest.int8_loss), [files.RANGES])

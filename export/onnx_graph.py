@@ -128,10 +128,10 @@ class OnnxOps:
 
     def _products(self, x: Value, layer: Linear, norm: bool, parts: int) -> list[str]:
         """x @ weight + bias, with the outputs in equal parts."""
-        int8 = quantise(layer, self.ranges[layer.name]) if layer.name in self.ranges else None
+        int8 = quantise(layer, self.ranges[layer.name], centred=norm) if layer.name in self.ranges else None
         if norm:
             scale = int8.smoothing if int8 else np.ones(x.channels, np.float32)
-            x = self.norm(x, scale, np.zeros_like(scale))
+            x = self.norm(x, scale, int8.shift if int8 else np.zeros_like(scale))
         self.layer_inputs[layer.name] = x
         source = x.name
         if int8:

@@ -6,11 +6,12 @@ import numpy as np
 
 from .graph import Linear
 
-_SMOOTHING = 0.5  # how much of the activations' imbalance moves into the weights
+_SMOOTHING = 0.8  # how much of the activations' imbalance moves into the weights
 
 
 class Quantised(NamedTuple):
     smoothing: np.ndarray  # multiplies each input channel
+    shift: np.ndarray  # is added after that
     input_scale: np.ndarray
     input_zero: np.ndarray  # uint8
     weight: np.ndarray  # int8 [inputs, outputs]
@@ -18,13 +19,15 @@ class Quantised(NamedTuple):
     bias: np.ndarray
 
 
-def quantise(layer: Linear, ranges: np.ndarray) -> Quantised:
+def quantise(layer: Linear, ranges: np.ndarray, centred: bool) -> Quantised:
     """`ranges` is [3, inputs]: each input channel's low, high and mean.
 
     A few of Swin's channels are far larger than the rest, and would leave those a level or two. So channels are
     evened out first (SmoothQuant, Xiao et al.), and the bias makes up for the mean rounding error of the weights.
+    After a LayerNorm, whose shift is free, each channel is `centred` too.
     """
-    low, high, mean = ranges
+    centre = (ranges[0] + ranges[1]) / 2 * centred
+    low, high, mean = ranges - centre
     reach = np.maximum(np.maximum(-low, high), 1e-3)
     smoothing = np.maximum(np.abs(layer.weight).max(1), 1e-5) ** (1 - _SMOOTHING) / reach**_SMOOTHING
     low, high = min((low * smoothing).min(), 0), max((high * smoothing).max(), 1e-6)
@@ -34,9 +37,10 @@ def quantise(layer: Linear, ranges: np.ndarray) -> Quantised:
     rounded = np.rint(weight / weight_scale)
     return Quantised(
         smoothing=smoothing,
+        shift=-centre * smoothing,
         input_scale=np.array(input_scale, np.float32),
         input_zero=np.array(round(-low / input_scale), np.uint8),
         weight=rounded.astype(np.int8),
         weight_scale=weight_scale,
-        bias=layer.bias + (mean * smoothing) @ (weight - rounded * weight_scale),
+        bias=layer.bias + centre @ layer.weight + (mean * smoothing) @ (weight - rounded * weight_scale),
     )

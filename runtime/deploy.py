@@ -57,10 +57,9 @@ def _qualify_int8(bundle: ModelFolder, examples: list[Example]) -> ModelFolder:
         return np.array(list(accuracies(schema, probs, labels).values()))
 
     cpu = ["openvino", "onnxruntime_cpu"]
-    sample = (
-        prepare(read_image(paths[row]), size)
-        for row in np.random.default_rng(0).permutation(len(paths))[:_RANGE_IMAGES]
-    )
+    fitting = [example.path for example in examples if example.split != "test"] or paths
+    rows = np.random.default_rng(0).permutation(len(fitting))[:_RANGE_IMAGES]
+    sample = (prepare(read_image(fitting[row]), size) for row in rows)
     bundle = with_int8(bundle, measure_ranges(bundle, sample), {})
     exact = accuracy(*next(runnable(bundle, cpu)))
     on_trial = ModelFolder.seal(bundle.path, replace(bundle.manifest, int8_loss=dict.fromkeys(cpu, 0.0)), [])

@@ -13,6 +13,7 @@ from .inputs import InMemory
 from .loop import Pass, Trainer, predict, seed_for, shuffled
 
 PEAK_RATE = 3e-4
+RATE_WITHOUT_REPLAY = 1e-4
 WEIGHT_DECAY = 0.01
 BATCH = 16
 REPLAYED = 8  # old features that join each batch
@@ -58,7 +59,7 @@ class Lesson:
                 loss = loss + REPLAY_WEIGHT * lost.sum(1).mean()
             return loss
 
-        trainer = Trainer(tip, PEAK_RATE, WEIGHT_DECAY)
+        trainer = Trainer(tip, PEAK_RATE if self.replay else RATE_WITHOUT_REPLAY, WEIGHT_DECAY)
         epochs = max(epochs, min(FEWEST_STEPS * BATCH // self.count, FEWEST_STEPS))
         for epoch in range(epochs):
             its_seed = seed_for(seed, epoch)

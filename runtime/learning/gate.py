@@ -14,13 +14,14 @@ FEWEST_HELD_OUT = 10
 FEWEST_RETENTION_LABELS = 100  # an attribute with fewer is judged on the probes
 FEWEST_PROBES = 16
 FEWEST_FOR_RECALL = 5
-SHIFT_PER_POINT = 0.025  # mean total variation on the probes that stands for one point of accuracy
+SHIFT_PER_POINT = 0.025  # the shift on the probes that stands for one point of accuracy
 MAX_RECALL_LOSS = 0.15
-MAX_PROBE_CLASS_LOSS = 0.3
+MAX_PROBE_CLASS_LOSS = 0.5
 MAX_CALIBRATION_LOSS = 0.05
 SURE_GAIN = 1.645  # standard errors: one chance in twenty
 SLIGHT_LOSS = 0.005
 OLD_POINT_WORTH = 4  # new points, when passing candidates are ranked
+_NO_BETTER = "it is no better on the held-out new frames"
 
 
 class Exam(NamedTuple):
@@ -57,7 +58,9 @@ class Gate:
         return None
 
     def judge(self, strength: float, answers: Answers) -> Trial:
-        shift = {name: self._shift(name, answers.probes) for name in self.on_probes}
+        shift = {
+            name: probe_shift((answers.probes - self.probes)[:, self.schema.columns[name]]) for name in self.on_probes
+        }
         retention = self._changes(self.retention, answers.retention)
         objections = [
             *self._not_better(answers.new),
@@ -88,7 +91,7 @@ class Gate:
         pairs = [(before, after) for _, before, after in self._paired(self.new, probs)]
         gained, lost = (sum(int((a & ~b).sum()) for b, a in sides) for sides in (pairs, [pair[::-1] for pair in pairs]))
         if gained - lost <= SURE_GAIN * math.sqrt(gained + lost):
-            yield f"it is no better on the held-out new frames ({gained} labels gained, {lost} lost)"
+            yield f"{_NO_BETTER} ({gained} labels gained, {lost} lost)"
         yield from self._surely_worse(self.new, probs, "the held-out new frames")
 
     def _earlier_lost(self, probs: np.ndarray) -> Iterator[str]:
@@ -132,9 +135,13 @@ class Gate:
                     if 1 - after / before > MAX_PROBE_CLASS_LOSS:
                         yield f"{name}={label} loses {1 - after / before:.0%} of its probability on the probes"
 
-    def _shift(self, name: str, probs: np.ndarray) -> float:
-        columns = self.schema.columns[name]
-        return round(float(np.abs(probs[:, columns] - self.probes[:, columns]).sum(1).mean() / 2), 4)
+
+def probe_shift(change: np.ndarray) -> float:
+    """From the change in one attribute's probabilities, [probes, classes]: the mean total variation.
+
+    A drift that all probes share, as a stuck sensor gives, costs far more accuracy than scatter, so it counts double.
+    """
+    return round(float(np.maximum(np.abs(change).sum(1).mean(), 2 * np.abs(change.mean(0)).sum()) / 2), 4)
 
 
 def merit(trial: Trial) -> float:
@@ -144,7 +151,8 @@ def merit(trial: Trial) -> float:
 
 def is_final(trial: Trial) -> bool:
     """A stronger penalty only trades gain for memory. It is of no use where nothing is gained, or nothing forgotten."""
-    return _gain(trial) <= 0 or (not trial.objections and _worst_loss(trial) <= SLIGHT_LOSS)
+    no_gain = any(objection.startswith(_NO_BETTER) for objection in trial.objections)
+    return no_gain or (not trial.objections and _worst_loss(trial) <= SLIGHT_LOSS)
 
 
 def _gain(trial: Trial) -> float:

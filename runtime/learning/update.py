@@ -34,15 +34,18 @@ class Material(NamedTuple):
 
 
 class Memory:
-    """What the factory model knew: its probes and its retention set, each in a part to replay and a part to score."""
+    """What the factory model knew: its probes, and its retention set in a part to replay and a part to score.
+
+    No probe is replayed. A tip learns to tell averaged features from real ones, and then the rest show nothing.
+    """
 
     def __init__(self, tip: Tip, probes: np.ndarray, retention: PackedFeatures | None) -> None:
-        self.tip, self.probes, replay = tip, list(probes[::2]), list(probes[1::2])  # each class has two, side by side
+        self.tip, self.probes, replay = tip, list(probes), []
         self.scored = Frames([], np.zeros((0, len(tip.schema.attributes)), np.int64))
         if retention:
             features, replayed = retention.unpack(), _replayed_rows(retention.labels)
             self.scored = Frames(list(features[~replayed]), retention.labels[~replayed])
-            replay += list(features[replayed])
+            replay = list(features[replayed])
         self.replay = Replay(replay, _logits(tip, replay)) if replay else None
         self.on_scored, self.on_probes = _probs(self.tip, self.scored.features), _probs(self.tip, self.probes)
 
@@ -67,7 +70,7 @@ def search(
     best: tuple[Trial, Tip] | None = None
     for strength in sorted(settings.strengths):
         candidate = lesson.learn(strength, settings.epochs, seed)
-        trials.append(trial := gate.judge(strength, _calibrated_answers(candidate, memory, material)))
+        trials.append(trial := gate.judge(strength, calibrated_answers(candidate, memory, material)))
         if best and merit(trial) <= merit(best[0]):
             break
         if not trial.objections:
@@ -81,7 +84,7 @@ def search(
     return Verdict("promoted", f"better on held-out new frames: {gains}", best[0].strength, trials), best[1]
 
 
-def _calibrated_answers(candidate: Tip, memory: Memory, material: Material) -> Answers:
+def calibrated_answers(candidate: Tip, memory: Memory, material: Material) -> Answers:
     """Sets each temperature by all the evidence: the held-out labels, and the factory's confidence on old data."""
     exams = (material.new, material.earlier, memory.scored)
     logits = [_logits(candidate, features) for features in (*(exam.features for exam in exams), memory.probes)]
