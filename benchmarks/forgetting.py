@@ -103,12 +103,15 @@ def probe_limit(data: Path) -> None:
     before = cached.accuracy(network.tip, val)
     for name, examples in lessons.items():
         lesson = Lesson(network.tip, *cached(examples))
-        for strength in UpdateSettings().strengths[2:]:
+        for strength in UpdateSettings().strengths[1:]:
             tip = lesson.learn(strength, EPOCHS)
-            moved = calibrated_answers(tip, memory, Material(*[cached([])] * 3)).probes - memory.on_probes
+            probs, after = (
+                calibrated_answers(tip, memory, Material(*[cached([])] * 3)).probes,
+                cached.accuracy(tip, val),
+            )
             points = {
-                attribute: [probe_shift(moved[:, tip.schema.columns[attribute]]), before[attribute] - after]
-                for attribute, after in cached.accuracy(tip, val).items()
+                attribute: [probe_shift(memory.on_probes[:, own], probs[:, own]), before[attribute] - after[attribute]]
+                for attribute, own in tip.schema.columns.items()
             }
             rig.record("probe_limit", f"{name}, {strength}", points)
 

@@ -159,7 +159,7 @@ def twenty_updates() -> Rows:
 def probe_limit() -> Rows:
     pairs = [pair for result in rig.results("probe_limit").values() for pair in result.values()]
     yield ["Shift on the probes", "Cases", "Mean real loss", "Worst real loss"]
-    for low, high in ((0, 0.025), (0.025, 0.05), (0.05, 0.1), (0.1, 1)):
+    for low, high in ((0, 0.0175), (0.0175, 0.035), (0.035, 0.07), (0.07, 1)):
         if losses := [loss for shift, loss in pairs if low <= shift < high]:
             yield [f"{low} to {high}", len(losses), *points(mean(losses), max(losses))]
 

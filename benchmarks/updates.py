@@ -24,7 +24,7 @@ from roadscene.models.manifest import ModelFolder
 from roadscene.runtime.client import Control
 from roadscene.train.data import Example
 
-BATCH = 120
+BATCH = 100
 SUMMARY = ("outcome", "reason", "strength", "seconds")
 
 

@@ -51,7 +51,7 @@ def test_earlier_held_out_frames_add_a_check():
 
 
 def test_without_retention_labels_the_probes_judge():
-    assert objections(NONE, probes=answers(OLD[::10], range(1), attribute=1)) == ""
+    assert objections(NONE, probes=answers(OLD[::10], sure=0.95)) == ""
     assert "scene shifts" in objections(NONE, probes=answers(OLD[::10], range(10), attribute=1))
     assert "weather=foggy loses" in objections(NONE, probes=answers(OLD[::10], [99]))
 

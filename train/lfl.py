@@ -18,6 +18,7 @@ WEIGHT_DECAY = 0.01
 BATCH = 16
 REPLAYED = 8  # old features that join each batch
 REPLAY_WEIGHT = 4.0
+HOLD_WEIGHT = 2.0
 FEWEST_STEPS = 40
 
 
@@ -41,10 +42,13 @@ class Lesson:
         self.tip, self.replay, self.count = tip, replay, len(features)
         self.inputs = InMemory([*features, *(replay.features if replay else ())])
         self.labels = torch.from_numpy(labels).to(machine.device())
-        self.before = predict(tip, InMemory(features)).embeddings.to(machine.device())
+        self.answers, self.before = (part.to(machine.device()) for part in predict(tip, InMemory(features)))
 
     def learn(self, strength: float, epochs: int, seed: int = 0) -> Tip:
-        """The task loss plus `strength` times the embedding's drift, with every head frozen."""
+        """The task loss plus `strength` times the embedding's drift, with every head frozen.
+
+        An attribute that a frame does not label is held to its present answer.
+        """
         tip = copy.deepcopy(self.tip).eval().requires_grad_(True)  # no stochastic depth, so drift starts at zero
         tip.heads.requires_grad_(False)
         sizes, device = tip.schema.sizes, machine.device()
@@ -53,7 +57,8 @@ class Lesson:
             new, old = rows[rows < self.count], rows[rows >= self.count] - self.count
             task = equations.focal_loss(output.logits[: len(new)], self.labels[new], sizes, gamma=0)
             drift = equations.embedding_drift(output.embeddings[-1][: len(new)], self.before[new])
-            loss = (task + strength * drift).mean()
+            held = equations.divergence(output.logits[: len(new)], self.answers[new], sizes) * (self.labels[new] < 0)
+            loss = (task + strength * drift + HOLD_WEIGHT * held.sum(1)).mean()
             if self.replay:
                 lost = equations.divergence(output.logits[len(new) :], self.replay.logits[old].to(device), sizes)
                 loss = loss + REPLAY_WEIGHT * lost.sum(1).mean()

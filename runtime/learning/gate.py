@@ -14,7 +14,7 @@ FEWEST_HELD_OUT = 10
 FEWEST_RETENTION_LABELS = 100  # an attribute with fewer is judged on the probes
 FEWEST_PROBES = 16
 FEWEST_FOR_RECALL = 5
-SHIFT_PER_POINT = 0.025  # the shift on the probes that stands for one point of accuracy
+SHIFT_PER_POINT = 0.0175  # the shift on the probes that stands for one point of accuracy
 MAX_RECALL_LOSS = 0.15
 MAX_PROBE_CLASS_LOSS = 0.5
 MAX_CALIBRATION_LOSS = 0.05
@@ -58,9 +58,8 @@ class Gate:
         return None
 
     def judge(self, strength: float, answers: Answers) -> Trial:
-        shift = {
-            name: probe_shift((answers.probes - self.probes)[:, self.schema.columns[name]]) for name in self.on_probes
-        }
+        guarded = {name: self.schema.columns[name] for name in self.on_probes}
+        shift = {name: probe_shift(self.probes[:, own], answers.probes[:, own]) for name, own in guarded.items()}
         retention = self._changes(self.retention, answers.retention)
         objections = [
             *self._not_better(answers.new),
@@ -120,10 +119,10 @@ class Gate:
                 yield f"{name}'s calibration error grows by {worse:.2f} on the retention set"
 
     def _classes_lost(self, answers: Answers) -> Iterator[str]:
-        """Each class on its retention images, or where those are too few, on the probes that showed it."""
+        """Each class on its retention images, or where those are too few, on the probes that gave it even odds."""
         for (name, columns), truth in zip(self.schema.columns.items(), self.retention.labels.T):
             for index, label in enumerate(self.schema.attributes[name]):
-                own, showing = truth == index, self.probes[:, columns].argmax(1) == index
+                own, showing = truth == index, self.probes[:, columns][:, index] > 0.5
                 if own.sum() >= FEWEST_FOR_RECALL:
                     before, after = (
                         p[own, columns].argmax(1) == index for p in (self.retention.before, answers.retention)
@@ -136,12 +135,12 @@ class Gate:
                         yield f"{name}={label} loses {1 - after / before:.0%} of its probability on the probes"
 
 
-def probe_shift(change: np.ndarray) -> float:
-    """From the change in one attribute's probabilities, [probes, classes]: the mean total variation.
+def probe_shift(factory: np.ndarray, candidate: np.ndarray) -> float:
+    """The mean KL divergence of one attribute's probabilities, [probes, classes], from the factory model's.
 
-    A drift that all probes share, as a stuck sensor gives, costs far more accuracy than scatter, so it counts double.
+    Total variation would not tell scatter, which is harmless, from belief in a class that the factory had ruled out.
     """
-    return round(float(np.maximum(np.abs(change).sum(1).mean(), 2 * np.abs(change.mean(0)).sum()) / 2), 4)
+    return round(float((candidate * np.log((candidate + 1e-6) / (factory + 1e-6))).sum(1).mean()), 4)
 
 
 def merit(trial: Trial) -> float:
