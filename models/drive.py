@@ -8,9 +8,9 @@ DURATION_S = 12.0
 
 _HORIZON = 0.52 * HEIGHT
 _FOCAL_PX, _EYE_M, _SPEED_M_S = 420.0, 1.4, 22.0
-_SKY_TOP = [(205, 135, 70), (125, 85, 70), (12, 7, 5)]  # BGR by day, at dusk and at night
-_SKY_LOW = [(240, 220, 195), (95, 160, 235), (26, 20, 20)]
-_LIGHT = [1.0, 0.42, 0.13]
+_SKY_TOP = [(205, 135, 70), (125, 85, 70), (3, 3, 4)]  # BGR by day, at dusk and at night
+_SKY_LOW = [(240, 220, 195), (95, 160, 235), (8, 10, 14)]
+_LIGHT = [1.0, 0.42, 0.05]
 
 Colour = tuple[float, float, float]
 
@@ -36,16 +36,19 @@ def render(seconds: float) -> np.ndarray:
         left, right, upper = x - width / 2, x + width / 2, bottom + height
         paint([(left, bottom, z), (right, bottom, z), (right, upper, z), (left, upper, z)], colour, lit)
 
+    lamps: list[tuple[float, float, float, Colour]] = []
     frame[len(sky) :] = np.multiply((70, 115, 95), light)
     strip(-7, 7, 1, 900, (104, 102, 102))
     for x in (-5.6, 5.6):
-        strip(x - 0.08, x + 0.08, 1, 900, (230, 230, 230), max(light, 0.5))
+        strip(x - 0.08, x + 0.08, 1, 900, (230, 230, 230), max(light, 0.25))
         paint([(1.3 * x, 0, 1), (1.3 * x, 0.8, 1), (1.3 * x, 0.8, 900), (1.3 * x, 0, 900)], (165, 170, 172))
     for step in range(30, -1, -1):
         z = step * 9 - travelled % 9 + 2
         random = np.random.default_rng(step + int(travelled // 9))
         for side in (-1, 1) if z > 1 else ():
-            strip(1.85 * side - 0.07, 1.85 * side + 0.07, z, z + 3, (235, 235, 235), max(light, 0.6))
+            strip(1.85 * side - 0.07, 1.85 * side + 0.07, z, z + 3, (235, 235, 235), max(light, 0.35))
+            if random.random() < 0.4:
+                lamps.append((8.0 * side, 8, z, (110, 190, 255)))
             x, height = side * random.uniform(13, 22), random.uniform(4, 8)
             board(x, 0.4, 0, height, z, (35, 50, 65), light)
             for dx, dy, shade in random.uniform([-2, -2, 0.6], [2, 1.5, 1.3], (14, 3)):
@@ -63,8 +66,22 @@ def render(seconds: float) -> np.ndarray:
         board(x, 1.3, 1.0, 0.36, z, (45, 38, 32), light)
         for lamp in (-0.68, 0.68):
             board(x + lamp, 0.32, 0.7, 0.16, z, (40, 40, 255), 1.1 - 0.4 * light)
+            lamps.append((x + lamp, 0.78, z, (40, 50, 255)))
+    if phase > 1:
+        frame = cv2.addWeighted(frame, 1, _glow(lamps), phase - 1, 0)
     grain = np.random.default_rng(round(seconds * FPS)).integers(0, 7, (HEIGHT, WIDTH, 1), np.uint8)
     return cv2.add(cv2.GaussianBlur(frame, (3, 3), 0), np.repeat(grain, 3, 2))
+
+
+def _glow(lamps: list[tuple[float, float, float, Colour]]) -> np.ndarray:
+    """Lamps as a camera sees them at night, and the headlights' pool on the road."""
+    cores = np.zeros((HEIGHT, WIDTH, 3), np.uint8)
+    for x, y, z, colour in lamps:
+        cv2.circle(cores, tuple(map(round, _project(x, y, z))), round(2 + 80 / max(z, 8)), colour, -1, cv2.LINE_AA)
+    haze = cv2.resize(cores, (WIDTH // 8, HEIGHT // 8), interpolation=cv2.INTER_AREA)
+    cv2.ellipse(haze, (WIDTH // 16, HEIGHT // 10), (22, 6), 0, 0, 360, (18, 24, 28), -1)
+    haze = cv2.resize(cv2.GaussianBlur(haze, (0, 0), 2), (WIDTH, HEIGHT))
+    return cv2.addWeighted(cv2.GaussianBlur(cores, (0, 0), 2), 1.5, haze, 2, 0)
 
 
 def _project(x: float, y: float, z: float) -> tuple[float, float]:
