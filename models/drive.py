@@ -69,7 +69,7 @@ def render(seconds: float) -> np.ndarray:
             lamps.append((x + lamp, 0.78, z, (40, 50, 255)))
     if phase > 1:
         frame = cv2.addWeighted(frame, 1, _glow(lamps), phase - 1, 0)
-    grain = np.random.default_rng(round(seconds * FPS)).integers(0, 7, (HEIGHT, WIDTH, 1), np.uint8)
+    grain = np.random.default_rng(round(seconds * FPS)).integers(0, round(1 + 6 * light), (HEIGHT, WIDTH, 1), np.uint8)
     return cv2.add(cv2.GaussianBlur(frame, (3, 3), 0), np.repeat(grain, 3, 2))
 
 
