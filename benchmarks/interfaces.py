@@ -42,7 +42,7 @@ def starter_daemon(data: Path) -> None:
         with running(bundle, data / CLIP):
             starts.append(time.monotonic() - started)
     with running(bundle, data / CLIP) as (vehicle, daemon):
-        time.sleep(30)
+        time.sleep(20)
         camera = Control(vehicle.state).status().cameras["front"]
         figures = {
             "first_label_s": statistics.median(starts),

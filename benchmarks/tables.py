@@ -165,6 +165,13 @@ def probe_limit() -> Rows:
 
 
 @table
+def avalanche() -> Rows:
+    yield ["", "Seconds", "DAWN weather", *(f"BDD100K {name}" for name in BDD)]
+    for name, r in rig.results("avalanche").items():
+        yield [name, f"{r['seconds']:.0f}", *points(r["dawn"]["weather"], *(r["bdd100k"][a] for a in BDD))]
+
+
+@table
 def speed() -> Rows:
     results = rig.results("speed")
     peers = [result for name, result in results.items() if not name.startswith("roadscene")]

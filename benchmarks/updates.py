@@ -105,10 +105,11 @@ def dawn(data: Path) -> None:
     one_lesson(data, "dawn", bdd_bundle(data), split(data, "dawn", "train"), tests)
 
 
-def wrong(data: Path, title: str, model: object) -> None:
+def wrong(data: Path) -> None:
+    """On the starter. `twenty` gives the same faults to a model with a retention set."""
     for name, corrupt in (("stuck sensor", stuck), ("shuffled classes", shuffled)):
         batch = corrupt(bdd_train(data)[-BATCH:])
-        one_lesson(data, f"{name}, {title}", model, batch, {"bdd100k": split(data, "bdd100k", "test")})
+        one_lesson(data, f"{name}, starter", "starter", batch, {"bdd100k": split(data, "bdd100k", "test")})
 
 
 def new_camera(data: Path) -> None:
@@ -117,13 +118,7 @@ def new_camera(data: Path) -> None:
     one_lesson(data, "new camera, starter", "starter", other_camera(bdd_train(data)[:300], "monochrome"), tests)
 
 
-PARTS = {
-    "dawn": dawn,
-    "twenty": twenty,
-    "wrong": lambda data: wrong(data, "retention set", bdd_bundle(data)),
-    "wrong_on_starter": lambda data: wrong(data, "starter", "starter"),
-    "new_camera": new_camera,
-}
+PARTS = {part.__name__: part for part in (dawn, twenty, wrong, new_camera)}
 
 if __name__ == "__main__":
     args = rig.arguments(__doc__, PARTS)

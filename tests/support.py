@@ -20,7 +20,7 @@ from roadscene.runtime.client import Control
 from roadscene.train.tables import write_table
 
 TINY = Architecture("tiny", size=64, window=4, width=16, depths=(2, 2, 2, 2), heads=(1, 2, 2, 4))
-COLOURS = {"red": (40, 40, 170), "green": (40, 170, 40), "blue": (170, 40, 40), "teal": (150, 130, 30)}
+COLOURS = {"red": (40, 40, 170), "green": (40, 170, 40), "blue": (170, 40, 40), "teal": (175, 115, 20)}
 ROADS = ("red", "green", "blue")
 PATIENCE_S = 90
 

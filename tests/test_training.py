@@ -61,7 +61,7 @@ def test_ten_frozen_cycles_save_a_good_calibrated_model(untrained, halves, table
 def test_each_setting_of_table_two_trains_another_model(untrained, halves, tmp_path):
     made = set()
     for distillation, weight in (("none", False), ("last", False), ("last", True), ("all", False), ("all", True)):
-        settings = KaaSettings(cycles=1, distillation=distillation, performance_weight=weight)
+        settings = KaaSettings(cycles=2, distillation=distillation, performance_weight=weight)
         kaa.train(halves, out := tmp_path / f"{distillation}{weight}", TrainSettings(arch=untrained, kaa=settings))
         made.add(weights(out, "trunk"))
         assert (weights(out, "projectors") != weights(untrained, "projectors")) == (distillation == "all")
