@@ -212,19 +212,6 @@ def listing(file: str) -> Callable[[], Rows]:
 TABLES |= {name: listing(name) for name in ("update_speed", "interfaces", "speed_more")}
 
 
-@table
-def endurance() -> Rows:
-    yield ["Tenth of the run", "Resident MB", "Open files", "Threads", "Median latency, ms", "Buffer on disk, MB"]
-    phases = rig.results("faults")["endurance"]["phases"]
-    yield from ([number + 1, *map(shown, phases[number].values())] for number in (0, 1, 4, 7, 9))
-
-
-@table
-def faults() -> Rows:
-    yield ["What", "Figures"]
-    yield from ([key, shown(value)] for key, value in rig.results("faults").items() if key != "endurance")
-
-
 def markdown(match: re.Match[str]) -> str:
     header, *rows = TABLES[match[1]]()
     lines = ["| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows)]

@@ -25,7 +25,7 @@ from roadscene.runtime.client import Control
 from roadscene.train.data import Example
 
 BATCH = 100
-SUMMARY = ("outcome", "reason", "strength", "seconds")
+SUMMARY = ("outcome", "reason", "strength")
 
 
 def parked_camera(data: Path) -> list[object]:
