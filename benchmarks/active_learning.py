@@ -71,16 +71,16 @@ def selectors(experiment: Experiment, seed: int) -> None:
 
 
 def round_speed(experiment: Experiment) -> None:
-    """One round (select, then fine-tune) on features that are cached already, and on frames."""
+    """One round (select, then fine-tune) on cached features, and on frames. The time is CPU time."""
     pool, targets = random.Random(0).sample(experiment.train, POOL), experiment.targets
     for name, inputs in (("cached", experiment.cached), ("recomputed", experiment.recomputed)):
-        started = time.perf_counter()
+        started = time.process_time()
         nothing = Learned(InMemory([]), np.zeros(0))
         picks = [
             pool[row] for row in select("cal", experiment.foundation, inputs(pool), inputs(targets), nothing, BUDGET, 0)
         ]
         network, _ = experiment.tuned(inputs(picks), picks, 0, EPOCHS)
-        seconds = time.perf_counter() - started
+        seconds = time.process_time() - started
         rig.record(
             "refine_round", name, {"seconds": seconds, "accuracy": experiment.accuracy(network, experiment.test)}
         )

@@ -82,7 +82,7 @@ def selectors() -> Rows:
 
 @table
 def refine_round() -> Rows:
-    yield ["Trunk features", "Seconds", "Mean accuracy"]
+    yield ["Trunk features", "CPU seconds", "Mean accuracy"]
     yield from (
         [name, f"{r['seconds']:.0f}", *points(r["accuracy"])] for name, r in rig.results("refine_round").items()
     )
