@@ -88,23 +88,27 @@ def without_road_surface(network: SceneNet) -> SceneNet:
 
 
 def pack(data: Path) -> None:
-    """The low-rank change is what ships, so it is what gets calibrated and qualified for INT8."""
-    trained, packed, bundle = ModelFolder(train(data)), rig.WORK / "starter-packed", rig.WORK / "starter-bundle"
-    for folder in (packed, bundle):
-        remove(folder)
+    """The low-rank change is what ships, so it is what gets calibrated."""
+    trained, packed = ModelFolder(train(data)), rig.WORK / "starter-packed"
+    remove(packed)
     network = load_network(
         save_as_change(without_road_surface(load_network(trained)), load_probes(trained), RANK, packed)
     )
-    _, val, test = training_splits([data / f"{name}.csv" for name in TABLES])
+    _, val, _ = training_splits([data / f"{name}.csv" for name in TABLES])
     logits = predict(network, FeatureCache(network, rig.WORK / "features")([e.path for e in val])).logits
     calibrate(network.tip, logits, label_matrix(val, network.schema))
-    model = save_as_change(network, load_probes(trained), RANK, packed)
-    # All held-out images, since chance alone moves an attribute by 0.3 points on the validation split.
-    rig.roadscene("export", packed, "--out", bundle, "--check", rig.table("starter-check", val + test))
-    qualified = ModelFolder(bundle)
-    shutil.copy(qualified.file(files.RANGES), packed)
-    ModelFolder.seal(packed, replace(model.manifest, int8_loss=qualified.manifest.int8_loss), [files.RANGES])
+    save_as_change(network, load_probes(trained), RANK, packed)
     shutil.copytree(packed, files.STARTER, dirs_exist_ok=True)
+
+
+def qualify(data: Path) -> None:
+    """INT8, on all held-out images, since chance alone moves an attribute by 0.3 points on the validation split."""
+    _, val, test = training_splits([data / f"{name}.csv" for name in TABLES])
+    remove(bundle := rig.WORK / "starter-bundle")
+    rig.roadscene("export", "starter", "--out", bundle, "--check", rig.table("starter-check", val + test))
+    qualified, starter = ModelFolder(bundle), ModelFolder(files.STARTER)
+    shutil.copy(qualified.file(files.RANGES), files.STARTER)
+    ModelFolder.seal(files.STARTER, replace(starter.manifest, int8_loss=qualified.manifest.int8_loss), [files.RANGES])
 
 
 def score(data: Path) -> None:
@@ -117,7 +121,7 @@ def score(data: Path) -> None:
     rig.record("starter", "int8 loss", ModelFolder(files.STARTER).manifest.int8_loss)
 
 
-PARTS = {"select": select, "train": train, "judge": judge, "pack": pack, "score": score}
+PARTS = {"select": select, "train": train, "judge": judge, "pack": pack, "qualify": qualify, "score": score}
 
 if __name__ == "__main__":
     args = rig.arguments(__doc__, PARTS)

@@ -34,11 +34,9 @@ def trunk_graph(
     return ops.model({"features": (features.name, list(architecture.feature_shape))})
 
 
-def tip_graph(
-    weights: Weights, architecture: Architecture, schema: Schema, *, half: bool = False, ranges: Weights | None = None
-) -> onnx.ModelProto:
+def tip_graph(weights: Weights, architecture: Architecture, schema: Schema, *, half: bool = False) -> onnx.ModelProto:
     """`features` to `probs`."""
-    ops = OnnxOps(half, ranges or {})
+    ops = OnnxOps(half, {})
     features = ops.input("features", TensorProto.FLOAT, list(architecture.feature_shape))
     probs = graph.tip(ops, features._replace(name=ops.narrowed(features.name)), weights, architecture, schema)
     return ops.model({"probs": (probs.name, [sum(schema.sizes)])})

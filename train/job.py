@@ -70,7 +70,9 @@ class Job:
         check_examples(examples, schema, mend="; or list it under [schema] in --config")
         for name, classes in schema.attributes.items():
             if len(classes) < 2:
-                raise RoadsceneError(f"{name} has fewer than two classes ({', '.join(classes)}); label another, or drop it")
+                raise RoadsceneError(
+                    f"{name} has fewer than two classes ({', '.join(classes)}); label another, or drop it"
+                )
             if self.parent and (added := [c for c in classes if c not in known.attributes.get(name, ())]):
                 log.info("adding to %s: %s", name, ", ".join(added))
         return schema
