@@ -51,10 +51,14 @@ function reading(frame, attribute, { label, confidence }) {
 
 function drawTimeline(samples, seconds) {
   const attributes = new Set(samples.flatMap((sample) => Object.keys(sample.labels)));
-  const rows = [...attributes].flatMap((attribute) => [
-    make("span", { className: "quiet" }, attribute),
-    make("div", { className: "track" }, ...stretches(samples, attribute).map((stretch) => bar(stretch, seconds))),
-  ]);
+  const rows = [...attributes].flatMap((attribute) => {
+    const found = stretches(samples, attribute), labels = [...new Set(found.map(({ label }) => label))].sort();
+    return [
+      make("span", { className: "quiet" }, attribute),
+      make("div", { className: "track" }, ...found.map((stretch) => bar(stretch, seconds))),
+      make("div", { className: "key" }, ...labels.map((label) => coloured(label, label))),
+    ];
+  });
   const axis = make("div", { className: "axis quiet" }, make("span", {}, `${seconds / 60} min ago`), make("span", {}, "now"));
   byId("timeline").replaceChildren(...rows, axis);
 }
@@ -69,11 +73,16 @@ function stretches(samples, attribute) {
   return found.filter((stretch) => stretch.label);
 }
 
-function bar({ label, from, to }, seconds) {
+function coloured(label, ...text) {
   if (!hues.has(label)) hues.set(label, 137.5 * hues.size);
-  const node = make("span", { title: label }, label);
+  const node = make("span", { title: label }, ...text);
+  node.style.background = `hsl(${hues.get(label)} 60% 74%)`;
+  return node;
+}
+
+function bar({ label, from, to }, seconds) {
+  const node = coloured(label);
   node.style.right = percent(to / seconds, 2);
   node.style.width = percent((from - to + 0.5) / seconds, 2);
-  node.style.background = `hsl(${hues.get(label)} 60% 74%)`;
   return node;
 }
