@@ -106,10 +106,10 @@ def dawn(data: Path) -> None:
 
 
 def wrong(data: Path) -> None:
-    """On the starter. `twenty` gives the same faults to a model with a retention set."""
     for name, corrupt in (("stuck sensor", stuck), ("shuffled classes", shuffled)):
-        batch = corrupt(bdd_train(data)[-BATCH:])
-        one_lesson(data, f"{name}, starter", "starter", batch, {"bdd100k": split(data, "bdd100k", "test")})
+        batch, tests = corrupt(bdd_train(data)[-BATCH:]), {"bdd100k": split(data, "bdd100k", "test")}
+        for guard, model in (("retention set", bdd_bundle(data)), ("starter", "starter")):
+            one_lesson(data, f"{name}, {guard}", model, batch, tests)
 
 
 def new_camera(data: Path) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from roadscene.models.schema import Schema
-from roadscene.runtime.learning.gate import Answers, Exam, Gate
+from roadscene.runtime.learning.gate import Answers, Exam, Gate, is_final
 
 SCHEMA = Schema.of({"weather": ["clear", "rainy", "foggy"], "scene": ["city", "highway"]})
 OLD = np.stack([np.repeat([0, 1, 2], [600, 390, 10]), np.arange(1000) % 2], 1)
@@ -18,11 +18,21 @@ def answers(labels, wrong=(), attribute=0, sure=0.98):
     return np.hstack(parts)
 
 
-def objections(retained=OLD, **changed):
+def trial(retained=OLD, **changed):
     probes = answers(OLD[::10])
     exams = Exam(NEW, answers(NEW, range(20))), Exam(NEW, answers(NEW)), Exam(retained, answers(retained))
     given = Answers(answers(NEW), answers(NEW), answers(retained), probes)._replace(**changed)
-    return "; ".join(Gate(SCHEMA, *exams, probes, 2.0).judge(1, given).objections)
+    return Gate(SCHEMA, *exams, probes, 2.0).judge(1, given)
+
+
+def objections(*given, **changed):
+    return "; ".join(trial(*given, **changed).objections)
+
+
+def test_a_stronger_penalty_is_tried_after_an_unsure_gain_or_a_loss_of_memory():
+    assert not is_final(trial(new=answers(NEW, range(20, 36))))
+    assert not is_final(trial(retention=answers(OLD, range(10))))
+    assert is_final(trial(new=answers(NEW, range(20, 40)))) and is_final(trial())
 
 
 def test_a_gain_with_a_small_loss_passes():

@@ -21,7 +21,6 @@ MAX_CALIBRATION_LOSS = 0.05
 SURE_GAIN = 1.645  # standard errors: one chance in twenty
 SLIGHT_LOSS = 0.005
 OLD_POINT_WORTH = 4  # new points, when passing candidates are ranked
-_NO_BETTER = "it is no better on the held-out new frames"
 
 
 class Exam(NamedTuple):
@@ -90,7 +89,7 @@ class Gate:
         pairs = [(before, after) for _, before, after in self._paired(self.new, probs)]
         gained, lost = (sum(int((a & ~b).sum()) for b, a in sides) for sides in (pairs, [pair[::-1] for pair in pairs]))
         if gained - lost <= SURE_GAIN * math.sqrt(gained + lost):
-            yield f"{_NO_BETTER} ({gained} labels gained, {lost} lost)"
+            yield f"it is no better on the held-out new frames ({gained} labels gained, {lost} lost)"
         yield from self._surely_worse(self.new, probs, "the held-out new frames")
 
     def _earlier_lost(self, probs: np.ndarray) -> Iterator[str]:
@@ -149,9 +148,8 @@ def merit(trial: Trial) -> float:
 
 
 def is_final(trial: Trial) -> bool:
-    """A stronger penalty only trades gain for memory. It is of no use where nothing is gained, or nothing forgotten."""
-    no_gain = any(objection.startswith(_NO_BETTER) for objection in trial.objections)
-    return no_gain or (not trial.objections and _worst_loss(trial) <= SLIGHT_LOSS)
+    """A stronger penalty is of no use where nothing is gained, or nothing forgotten. It can make a noisy gain sure."""
+    return _gain(trial) <= 0 or (not trial.objections and _worst_loss(trial) <= SLIGHT_LOSS)
 
 
 def _gain(trial: Trial) -> float:
