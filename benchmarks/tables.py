@@ -193,23 +193,100 @@ def speed() -> Rows:
         yield [name, *cells[0], *cells[1]]
 
 
-def shown(value: object) -> str:
-    if isinstance(value, dict):
-        return ", ".join(f"{key.replace('_', ' ')} {shown(inner)}" for key, inner in value.items())
-    return (
-        f"{float(f'{value:.3g}'):g}"
-        if isinstance(value, float)
-        else f"{value:,}"
-        if isinstance(value, int)
-        else str(value)
-    )
+@table
+def cameras() -> Rows:
+    yield ["Cameras", "Median", "p99"]
+    for count in (1, 4, 8):
+        yield [count, *(f"{ms:.0f}" for ms in rig.results("speed_more")[f"{count} cameras"].values())]
 
 
-def listing(file: str) -> Callable[[], Rows]:
-    return lambda: iter([["What", "Figures"], *([key, shown(value)] for key, value in rig.results(file).items())])
+@table
+def floor() -> Rows:
+    found = rig.results("speed_more")["floor"]
+    yield ["Floor set by", "Milliseconds"]
+    yield [f"{found['operations'] / 1e9:.0f} billion operations", f"{found['arithmetic_ms']:.1f}"]
+    yield [f"{found['weights'] / 1e6:.0f} million weights", f"{found['memory_ms']:.1f}"]
 
 
-TABLES |= {name: listing(name) for name in ("update_speed", "interfaces", "speed_more")}
+@table
+def training_speed() -> Rows:
+    yield ["", "Images a second"]
+    yield from ([f"Training: {name}", f"{rate:.1f}"] for name, rate in rig.results("speed_more")["training"].items())
+    loaders = {name: r for name, r in rig.results("interfaces").items() if name.startswith("loader")}
+    yield from ([f"One core of the {name}", f"{r['images_a_second']:.0f}"] for name, r in loaders.items())
+
+
+@table
+def interfaces() -> Rows:
+    """Worst first, by the share of its target that each takes."""
+    found, updating = rig.results("interfaces"), rig.results("update_speed")
+    daemon, own = found["starter daemon"], {n: found[f"own cost, {n} subscribers"]["median_ms"] for n in (1, 50)}
+    rows = [
+        ("The daemon's own cost a frame, at 1080p", own[1], 1, "ms"),
+        ("The same with 50 subscribers", own[50], 50 * own[1], "ms"),
+        ("First label", daemon["first_label_s"], 2, "s"),
+        ("Resident memory", daemon["rss_mb"], 500, "MB"),
+        (f"p99 at 25 fps ({daemon['drops']} of {daemon['frames']} frames dropped)", daemon["p99"], 40, "ms"),
+        ("A daemon whose camera is away", found["camera away"]["percent_of_a_core"], 2, "% of a core"),
+        *((f"`{name}` starting", seconds, 0.3, "s") for name, seconds in found["command start"].items()),
+    ]
+    for name, title in {"classify video": "`classify`, {} video frames", "classify images": "`classify`, {} images",
+                        "eval": "`eval`, {} images"}.items():  # fmt: skip
+        run = found[name]
+        rows.append((title.format(f"{run['frames']:,}"), run["ms_a_frame"], 1.15 * run["model_ms"], "ms each"))
+    for title, large, small in (
+        ("`buffer import` of 10,000", found["import 10000"], found["import 1000"]),
+        ("An update on 5,000 frames", updating["5000 frames"], updating["500 frames"]),
+    ):
+        rows.append((title, large["seconds"], 10 * small["seconds"], "s"))
+    yield ["What", "Measured", "Target", "Unit"]
+    for title, measured, target, unit in sorted(rows, key=lambda row: -row[1] / row[2]):
+        yield [title, f"{measured:.3g}", f"{float(f'{target:.3g}'):g}", unit]
+    yield ["`classify`, one image", f"{found['classify one image']['seconds']:.2g}", "", "s"]
+
+
+@table
+def update_speed() -> Rows:
+    found = rig.results("update_speed")
+    yield ["Labels while", "Median ms", "p99", "Frames", "Dropped", "Swaps"]
+    for phase in ("idle", "updating", "swapping"):
+        median, p99, *counts = found[f"labels while {phase}"].values()
+        yield [phase, f"{median:.1f}", f"{p99:.1f}", *counts]
+
+
+@table
+def update_time() -> Rows:
+    found = rig.results("update_speed")
+    yield ["", "Seconds"]
+    yield [
+        f"An update on 500 frames, with {found['500 frames']['candidates']} candidates",
+        found["500 frames"]["seconds"],
+    ]
+    yield ["An update on 300, beside the 25 fps clip", found["update while driving"]["seconds"]]
+    yield ["A swap, from the request to the reply (median)", f"{found['swap']['median_ms'] / 1000:.2f}"]
+
+
+@table
+def campaign() -> Rows:
+    found = rig.results("faults")
+    kills, damage, large = found["kills"], found["damaged files"], found["large buffer"]
+    yield ["What", "How many"]
+    yield ["Kills", kills["among quick promotions"] + kills["in a real update"]]
+    yield ["Labels acknowledged between them", f"{kills['labels']:,}"]
+    yield ["Promotions, and rollbacks", f"{kills['promoted']}, and {kills['rollback']}"]
+    yield [f"Ways of damaging {damage['files']} state files", damage["cases"]]
+    yield from ([f"Seconds with {large['frames']:,} frames: {what}", took] for what, took in large["seconds"].items())
+
+
+@table
+def endurance() -> Rows:
+    run = rig.results("faults")["endurance"]
+    yield ["Frames so far", "Resident MB", "Open files", "Threads", "Median latency, ms", "Buffer on disk, MB"]
+    for tenth in (1, 2, 4, 6, 8, 10):
+        yield [
+            f"{int(round(run['frames'] * tenth / 10, -4)):,}",
+            *(f"{v:.3g}" for v in run["phases"][tenth - 1].values()),
+        ]
 
 
 def markdown(match: re.Match[str]) -> str:

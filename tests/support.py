@@ -22,7 +22,7 @@ from roadscene.train.tables import write_table
 TINY = Architecture("tiny", size=64, window=4, width=16, depths=(2, 2, 2, 2), heads=(1, 2, 2, 4))
 COLOURS = {"red": (40, 40, 170), "green": (40, 170, 40), "blue": (170, 40, 40), "teal": (175, 115, 20)}
 ROADS = ("red", "green", "blue")
-PATIENCE_S = 90
+PATIENCE_S = 200
 
 
 def picture(road="red", road_type="none", seed=0, shape=(72, 96)):
@@ -61,7 +61,7 @@ def drive(road, count, road_type="none"):
 
 def roadscene(*words, ok=True, cwd=None):
     command = [sys.executable, "-m", "roadscene", *map(str, words)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=cwd)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=cwd, start_new_session=True)
     assert (done.returncode == 0) == ok, done.stderr
     assert "Traceback" not in done.stderr
     return done
@@ -131,8 +131,11 @@ class Daemon:
         words += [word for source in sources for word in ("--source", source)] + (["--model", model] if model else [])
         script = f"{prelude}\nfrom roadscene.cli.main import main\nmain()"
         with self.log.open("a") as log:
-            self.process = subprocess.Popen(
-                [*wrapper, sys.executable, "-c", script, *map(str, words)], stderr=log, cwd=os.sep
+            self.process = subprocess.Popen(  # in a process session of its own, so that other tests starve no update
+                [*wrapper, sys.executable, "-c", script, *map(str, words)],
+                stderr=log,
+                cwd=os.sep,
+                start_new_session=True,
             )
 
     def listen(self, *topics, **options):

@@ -58,7 +58,7 @@ def console():
 
 
 def test_watch_label_update_and_roll_back(page, console, start, clip, lesson):
-    daemon = start(clip, f"rear={clip}", options=["--loop"], config="buffer.spacing_s = 0.05").ready()
+    daemon = start(clip, f"rear={clip}", options=["--loop"], config="buffer.spacing_s = 0.01").ready()
     page.goto(console("--state", daemon.state).partition("?")[0])
     expect(page.locator(".reading strong")).to_have_text(["red", "none"])
     expect(page.locator(".key span").first).to_have_text("red")
@@ -70,8 +70,10 @@ def test_watch_label_update_and_roll_back(page, console, start, clip, lesson):
     until(lambda: daemon.control.status().buffer.frames >= 5)
     page.get_by_role("link", name="Label").click()
     expect(page.locator("#progress")).to_contain_text("1 of")
-    for key in ("Enter", "2", "x", "Enter", "s", "1", "Enter", "z"):
+    for key in ("Enter", "2", "x", "Enter", "s", "1", "Enter"):
         page.keyboard.press(key)
+    expect(page.locator("#progress")).to_contain_text("5 of")
+    page.keyboard.press("z")
     expect(page.locator("#progress")).to_contain_text("4 of")
     expect(page.locator("#attributes [aria-pressed=true]").first).to_contain_text("blue")
     accepted, changed = State(daemon.state).buffer().label_records()

@@ -120,7 +120,7 @@ def test_another_model_keeps_the_frames_and_labels_and_recomputes_their_features
 
 
 def test_frames_go_out_to_be_labelled_and_come_back(start, clip, table, tmp_path):
-    daemon = start(clip, options=["--loop"], config="buffer.spacing_s = 0.05").ready()
+    daemon = start(clip, options=["--loop"], config="buffer.spacing_s = 0.01").ready()
     state = ["--state", daemon.state]
     until(lambda: daemon.control.status().buffer.frames >= 10)
     with pytest.raises(RoadsceneError, match="use one of: road, road_type"):
