@@ -58,6 +58,7 @@ def test_nothing_grows_over_many_frames(start, lesson, tmp_path, campaign, reque
             samples = []
     updates = until(lambda: State(daemon.state).versions().ledger().history)
     record(campaign, "endurance", {"frames": labelled, "updates": [u.outcome for u in updates], "phases": phases})
+    assert len(updates) >= (10 if campaign else 1)
     early, late = phases[2], phases[-1]
     assert late["rss_mb"] < early["rss_mb"] + (15 if campaign else 60)
     assert late["files"] <= early["files"] + 12 and late["threads"] <= early["threads"] + 2

@@ -69,6 +69,12 @@ def test_wrong_labels_are_rejected(start, clip, bundle, checkpoint, wrong, guard
     assert any(guard in text for trial in outcome["trials"] for text in trial["objections"])
 
 
+def test_a_client_that_keeps_asking_for_the_status_does_not_put_the_schedule_off(start, clip, lesson):
+    daemon = start(clip, options=["--loop"], config='update.every = "1s"').ready()
+    import_data(State(daemon.state), lesson, None)
+    until(lambda: daemon.control.status().update.state == "running")
+
+
 def test_a_scheduled_update_waits_for_parking_and_pauses_on_driving_off(start, clip, lesson):
     daemon = start(clip, options=["--loop"], config='update.every = "1s"\nupdate.only_parked = true').ready()
     import_data(State(daemon.state), lesson, None)

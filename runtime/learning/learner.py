@@ -31,7 +31,7 @@ class Learner:
         self._status = UpdateStatus()
         self._asked: Future[Outcome] | None = None
         self._asking = threading.Lock()
-        self._saved_at = self._retry_at = self._refreshed_at = time.monotonic()
+        self._saved_at = self._retry_at = self._kept_up_at = time.monotonic()
         self.refresh()
 
     @property
@@ -49,7 +49,6 @@ class Learner:
 
     def refresh(self) -> None:
         """Reads the disk for `status`, which the frame loop must be able to send without waiting."""
-        self._refreshed_at = time.monotonic()
         self._ledger = self.versions.ledger()
         self._status.last = self._ledger.last
         with self.troubles.watching("labels"):
@@ -69,8 +68,9 @@ class Learner:
 
     def _keep_up(self) -> bool:
         """Whether it was time to."""
-        if time.monotonic() - self._refreshed_at < REFRESH_S:
+        if time.monotonic() - self._kept_up_at < REFRESH_S:
             return False
+        self._kept_up_at = time.monotonic()
         self.refresh()
         if self.versions.name(self._ledger.current) != self.model.version:  # another process changed it
             with self.troubles.watching("versions"):
