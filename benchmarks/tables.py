@@ -236,7 +236,7 @@ def interfaces() -> Rows:
         rows.append((title.format(f"{run['frames']:,}"), run["ms_a_frame"], 1.15 * run["model_ms"], "ms each"))
     for title, large, small in (
         ("`buffer import` of 10,000", found["import 10000"], found["import 1000"]),
-        ("An update on 5,000 frames", updating["5000 frames"], updating["500 frames"]),
+        ("An update on 5,000 frames, one core", updating["5000 frames, 1 cores"], updating["500 frames, 1 cores"]),
     ):
         rows.append((title, large["seconds"], 10 * small["seconds"], "s"))
     yield ["What", "Measured", "Target", "Unit"]
@@ -257,10 +257,11 @@ def update_speed() -> Rows:
 @table
 def update_time() -> Rows:
     found = rig.results("update_speed")
+    whole = found["500 frames, 2 cores"]
     yield ["", "Seconds"]
     yield [
-        f"An update on 500 frames, with {found['500 frames']['candidates']} candidates",
-        found["500 frames"]["seconds"],
+        f"An update on 500 frames, with {whole['candidates']} candidates",
+        whole["seconds"],
     ]
     yield ["An update on 300, beside the 25 fps clip", found["update while driving"]["seconds"]]
     yield ["A swap, from the request to the reply (median)", f"{found['swap']['median_ms'] / 1000:.2f}"]

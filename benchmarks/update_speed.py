@@ -1,5 +1,6 @@
 """How long an update takes, and what it costs the labels meanwhile."""
 
+import os
 import threading
 import time
 from functools import partial
@@ -22,7 +23,7 @@ def whole_update(data: Path, count: int) -> None:
     with running("starter", *parked_camera(data)) as (vehicle, _):
         outcome = vehicle.learn(rig.table("timed", other_camera(bdd_train(data)[:count], "monochrome")))
     record(
-        f"{count} frames",
+        f"{count} frames, {len(os.sched_getaffinity(0))} cores",
         {"outcome": outcome["outcome"], "seconds": outcome["seconds"], "candidates": len(outcome["trials"])},
     )
 

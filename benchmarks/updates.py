@@ -47,20 +47,9 @@ def shuffled(examples: list[Example]) -> list[Example]:
 def changing_data(data: Path) -> Iterator[tuple[str, list[Example]]]:
     fresh, storms = iter(bdd_train(data)[FACTORY_IMAGES:]), split(data, "dawn", "train")
     random.Random(0).shuffle(storms)
-    kinds = [
-        "dawn",
-        *CAMERAS,
-        "dawn",
-        "stuck sensor",
-        "same camera",
-        "dawn",
-        *CAMERAS,
-        "shuffled",
-        "dawn",
-        "dim",
-        "hazy",
-    ]
-    for kind in kinds:
+    first = ["dawn", *CAMERAS, "dawn", "stuck sensor", "same camera"]
+    second = ["dawn", *CAMERAS, "shuffled", "dawn", "dim", "hazy", "same camera"]
+    for kind in first + second:
         batch = [next(fresh) for _ in range(BATCH)]
         if kind == "dawn":
             batch, storms = storms[:109], storms[109:]
@@ -73,13 +62,16 @@ def twenty(data: Path) -> None:
     cached, test = Cached(load_network(ModelFolder(bdd_model(data)))), split(data, "bdd100k", "test")
     with running(bdd_bundle(data), *parked_camera(data)) as (vehicle, _):
         rig.record("twenty_updates", "00", {"test": (scores := cached.accuracy(vehicle.tip(), test))})
+        unlearned = 0
         for number, (kind, batch) in enumerate(changing_data(data), 1):
+            unlearned += len(batch)
             outcome = vehicle.learn(rig.table("twenty", batch))
             print(outcome)
             if outcome["outcome"] == "promoted":
-                scores = cached.accuracy(vehicle.tip(), test)
-            if kind in ("stuck sensor", "shuffled"):
-                withdraw_last(vehicle, len(batch))
+                scores, unlearned = cached.accuracy(vehicle.tip(), test), 0
+            elif kind in ("stuck sensor", "shuffled"):
+                withdraw_last(vehicle, unlearned)
+                unlearned = 0
             summary = {key: outcome[key] for key in SUMMARY}
             rig.record("twenty_updates", f"{number:02}", {"data": kind, "test": scores} | summary)
 
