@@ -1,4 +1,4 @@
-"""INT8 for one linear layer."""
+"""Static INT8 for one linear layer."""
 
 from typing import NamedTuple
 
@@ -33,19 +33,14 @@ def quantise(layer: Linear, ranges: np.ndarray, centred: bool) -> Quantised:
     low, high = min((low * smoothing).min(), 0), max((high * smoothing).max(), 1e-6)
     input_scale = (high - low) / 255
     weight = layer.weight / smoothing[:, None]
-    rounded, weight_scale = round_weights(weight)
+    weight_scale = np.maximum(np.abs(weight).max(0), 1e-12) / 127
+    rounded = np.rint(weight / weight_scale)
     return Quantised(
         smoothing=smoothing,
         shift=-centre * smoothing,
         input_scale=np.array(input_scale, np.float32),
         input_zero=np.array(round(-low / input_scale), np.uint8),
-        weight=rounded,
+        weight=rounded.astype(np.int8),
         weight_scale=weight_scale,
         bias=layer.bias + centre @ layer.weight + (mean * smoothing) @ (weight - rounded * weight_scale),
     )
-
-
-def round_weights(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[inputs, outputs] in INT8, and each output's scale."""
-    scale = np.maximum(np.abs(weight).max(0), 1e-12) / 127
-    return np.rint(weight / scale).astype(np.int8), scale

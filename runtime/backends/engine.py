@@ -28,7 +28,7 @@ class Part(NamedTuple):
 
     @property
     def graph_file(self) -> str:
-        """The tip has no INT8 graph: it changes on the vehicle, where nothing could measure its ranges."""
+        """The tip has no INT8 graph: it changes on the vehicle, where nothing could qualify it."""
         if self.name == "tip":
             return files.TIP_GRAPH
         return files.TRUNK_INT8_GRAPH if self.precision == "int8" else files.TRUNK_GRAPH

@@ -6,11 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...export.quantise import round_weights
 from .cache import recall, remember
 from .engine import Engine, Part
-
-_SCALED_TOGETHER = 64  # channels of a token that share one INT8 scale in the tip; 128 is 8% faster, and 40% less exact
 
 
 def import_openvino() -> Any:
@@ -32,9 +29,8 @@ class OpenVino:
     def load(self, part: Part) -> Engine:
         # Pinned threads could not move away from a busy core, and the vehicle's cores are shared.
         config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": self.threads, "ENABLE_CPU_PINNING": False}
-        dynamic = part.precision == "int8" and part.name == "tip"
-        if part.precision == "fp32" or dynamic:  # otherwise it takes bfloat16 where the CPU has it
-            config |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": _SCALED_TOGETHER}
+        if part.precision == "fp32":  # otherwise it takes bfloat16 where the CPU has it
+            config["INFERENCE_PRECISION_HINT"] = "f32"
         cpu = [self.core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
         key = ("openvino", self.openvino.__version__, cpu, part.key)
         if blob := recall(*key):
@@ -44,8 +40,6 @@ class OpenVino:
             graph.reshape([part.batch, *(size.get_length() for size in list(graph.input().partial_shape)[1:])])
             for product in (node for node in graph.get_ops() if node.get_type_name() == "MatMul"):
                 _transpose_keys_within(self.openvino.opset13, product)
-                if dynamic:
-                    _round_weights(self.openvino.opset13, product)
             compiled = self.core.compile_model(graph, "CPU", config)
             compiled.export_model(stream := io.BytesIO())
             remember(stream.getvalue(), *key)
@@ -66,11 +60,3 @@ def _transpose_keys_within(ops: Any, product: Any) -> None:
     if keys.get_type_name() == "Transpose" and list(keys.input_value(1).get_node().data) == [0, 2, 3, 1]:
         by_head = ops.transpose(keys.input_value(0), [0, 2, 1, 3])
         product.output(0).replace(ops.matmul(product.input_value(0), by_head, False, True).output(0))
-
-
-def _round_weights(ops: Any, product: Any) -> None:
-    """OpenVINO then scales each input as it comes, so an updated tip needs no measured ranges."""
-    if (weight := product.input_value(1).get_node()).get_type_name() == "Constant":
-        rounded, scale = round_weights(weight.data)
-        restored = ops.multiply(ops.convert(ops.constant(rounded), "f32"), scale[None])
-        product.input(1).replace_source_output(restored.output(0))
