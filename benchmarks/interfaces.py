@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import cv2
+import msgspec
 import numpy as np
 import psutil
 import rig
@@ -18,7 +19,7 @@ from vehicle import bdd_train, running
 from roadscene.models.manifest import ModelFolder
 from roadscene.runtime import bench
 from roadscene.runtime.backends.backend import open_backend
-from roadscene.runtime.backends.timing import time_model, timed
+from roadscene.runtime.backends.timing import Latency, time_model, timed
 from roadscene.runtime.bundles import ready
 from roadscene.runtime.client import Control
 from roadscene.runtime.client.connection import connect
@@ -88,9 +89,7 @@ def own_cost(_: Path) -> None:
     for subscribers in (1, 10, 50):
         with bench.stopwatch(partial(serve_without_model, subscribers)) as time_frame:
             times = [(time.sleep(0.005), time_frame())[1] for _ in range(800)]
-        record(
-            f"own cost, {subscribers} subscribers", dict(zip(("median_ms", "p99_ms"), np.percentile(times, [50, 99])))
-        )
+        record(f"own cost, {subscribers} subscribers", msgspec.to_builtins(Latency.of(times)))
 
 
 def offline(data: Path) -> None:

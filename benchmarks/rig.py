@@ -6,7 +6,6 @@ import os
 import platform
 import re
 import subprocess
-import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 from roadscene.models.manifest import ModelFolder
+from roadscene.runtime.bundles import ROADSCENE
 from roadscene.train.data import Example, label_matrix, read_for
 from roadscene.train.tables import write_table
 
@@ -22,7 +22,6 @@ WORK = HERE / "work"
 RESULTS = HERE / "results"
 SWIN_T = "swin_tiny_patch4_window7_224.ms_in1k"
 SWIN_B = "swin_base_patch4_window7_224.ms_in22k"
-ROADSCENE = [sys.executable, "-m", "roadscene"]
 
 
 def arguments(description: str | None, parts: Iterable[str] = (), *, data: bool = True) -> argparse.Namespace:

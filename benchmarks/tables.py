@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from statistics import mean, stdev
 
 import rig
+from active_learning import SELECTORS
+from forgetting import METHODS
+from kaa import ATTRIBUTES as BDD
 from matplotlib.figure import Figure
 
 DOCS = rig.HERE.parent / "docs"
-BDD = ("time_of_day", "weather", "scene")
-SELECTORS = ("random", "cal", "mixed", "coreset", "learning_loss")
-METHODS = ("before", "fine-tuning", "paper's LFL", "ours", "joint")
 PAIRS = ("RTK then KITTI", "BDD100K then DAWN")
 
 Rows = Iterator[list[object]]

@@ -13,6 +13,7 @@ import rig
 import timm
 import timm.data
 import torch
+from peers import ON_GPU
 from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
@@ -25,8 +26,8 @@ from roadscene.train import equations, machine
 from roadscene.train.inputs import Frames
 from roadscene.train.loop import Pass, Trainer, shuffled
 
-ON_GPU = torch.cuda.is_available()
-ARCH, BATCH, IMAGES, ROUNDS = (rig.SWIN_B, 32, 3200, 4) if ON_GPU else (rig.SWIN_T, 32, 64, 4)
+BATCH, ROUNDS = 32, 4
+ARCH, IMAGES = (rig.SWIN_B, 3200) if ON_GPU else (rig.SWIN_T, 64)
 
 
 def ours(paths: list[Path]) -> Callable[[], object]:
