@@ -193,7 +193,7 @@ def test_a_full_disk(start, small_disk, long_clip):
 def test_a_read_only_state_folder(start, small_disk, long_clip):
     start(long_clip, **LOOP).ready().stop()
     subprocess.run(["mount", "-o", "remount,ro", small_disk], check=True)
-    daemon = start(long_clip, **LOOP).ready()
+    daemon = start(long_clip, prelude="import gc; gc.disable()", **LOOP).ready()  # a lucky collection must not mend it
     troubles = labels_go_on_until_it_mends(daemon, lambda: subprocess.run(["mount", "-o", "remount,rw", small_disk]))
     assert "read-only" in troubles["control"]
 

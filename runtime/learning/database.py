@@ -1,5 +1,6 @@
 """The buffer's SQLite file."""
 
+import gc
 import logging
 import sqlite3
 import threading
@@ -104,6 +105,7 @@ class Database:
         except sqlite3.OperationalError as error:
             if "readonly" in str(error):  # SQLite would go on thinking so, for as long as any connection is open
                 self._local = threading.local()
+                gc.collect()  # a connection refers to itself, so dropping it does not close it
             raise
 
     def set_aside_if_damaged(self) -> str | None:
