@@ -22,6 +22,7 @@ WORK = HERE / "work"
 RESULTS = HERE / "results"
 SWIN_T = "swin_tiny_patch4_window7_224.ms_in1k"
 SWIN_B = "swin_base_patch4_window7_224.ms_in22k"
+TRAINED_SWIN_B = "microsoft/swin-base-patch4-window7-224"
 
 
 def arguments(description: str | None, parts: Iterable[str] = (), *, data: bool = True) -> argparse.Namespace:

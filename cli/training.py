@@ -15,7 +15,7 @@ RandomWeights = Annotated[bool, Option("--random-weights", help="Do not load the
 def train(
     data: Annotated[list[Path], Argument(help=DATA_HELP)],
     out: Out,
-    arch: Annotated[str | None, Option(metavar="NAME", help="A timm Swin (Swin-B by default), or a MODEL.")] = None,
+    arch: Annotated[str | None, Option(metavar="NAME", help="A Swin (Swin-B by default), or a MODEL.")] = None,
     cycles: Annotated[int | None, Option(metavar="N", help="Passes over every data set; 100 by default.")] = None,
     freeze_trunk: Annotated[
         bool, Option("--freeze-trunk", help="Train the tip alone, which a CPU can afford.")
@@ -38,7 +38,7 @@ def train(
 
 
 def refine(
-    model: Annotated[str, Argument(metavar="MODEL|ARCH", help="A model to start from, or a timm Swin's name.")],
+    model: Annotated[str, Argument(metavar="MODEL|ARCH", help="A model to start from, or a Swin's name or folder.")],
     out: Out,
     data: Annotated[list[Path] | None, Argument(help=DATA_HELP)] = None,
     pool: Annotated[Path | None, Option(metavar="DATA", help="Images to choose from for labelling.")] = None,

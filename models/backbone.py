@@ -1,30 +1,47 @@
-"""A new network from one of timm's Swin backbones."""
+"""A new network from a Swin backbone: one of timm's, or one in transformers' format."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import timm
 from safetensors import SafetensorError
 
+from . import transformers_swin
 from .errors import RoadsceneError
+from .hub import WEIGHTS, backbone_file
 from .manifest import Architecture
-from .network import SceneNet
+from .network import SceneNet, empty_swin
 from .schema import Schema
-
-FOLDER_VARIABLE = "ROADSCENE_BACKBONE_DIR"
-_WEIGHTS = "model.safetensors"
 
 
 def new_network(name: str, schema: Schema, *, pretrained: bool = True, projector_width: int | None = None) -> SceneNet:
+    load = _from_transformers if transformers_swin.is_transformers_swin(name) else _from_timm
+    try:
+        architecture, swin = load(name, pretrained, projector_width)
+    except (RuntimeError, KeyError, SafetensorError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise RoadsceneError(f"cannot load the backbone {name}: {cause}") from error
+    return SceneNet(architecture, schema, swin)
+
+
+def _from_transformers(name: str, pretrained: bool, projector_width: int | None) -> tuple[Architecture, Any]:
+    architecture = transformers_swin.read_architecture(name, projector_width)
+    swin = empty_swin(architecture)
+    if pretrained:
+        swin.load_state_dict(transformers_swin.read_weights(name))
+    else:
+        swin.init_weights()
+    return architecture, swin
+
+
+def _from_timm(name: str, pretrained: bool, projector_width: int | None) -> tuple[Architecture, Any]:
     family = [model for model in timm.list_models("swin_*") if "_s3_" not in model]
     if name.partition(".")[0] not in family:
-        raise RoadsceneError(f"{name!r} is no model folder and no Swin architecture; use one of: {', '.join(family)}")
-    try:
-        source = {"file": str(_weights_file(name))} if pretrained else None
-        swin: Any = timm.create_model(name, pretrained=pretrained, pretrained_cfg_overlay=source, num_classes=0)
-    except (RuntimeError, SafetensorError) as error:
-        raise RoadsceneError(f"cannot load the backbone {name}: {str(error).splitlines()[0]}") from error
+        raise RoadsceneError(
+            f"{name!r} is no model folder and no Swin architecture; use a name such as "
+            f"microsoft/swin-base-patch4-window7-224, or one of: {', '.join(family)}"
+        )
+    source = {"file": str(backbone_file(_repository(name), WEIGHTS))} if pretrained else None
+    swin: Any = timm.create_model(name, pretrained=pretrained, pretrained_cfg_overlay=source, num_classes=0)
     first_blocks = [stage.blocks[0] for stage in swin.layers]
     architecture = Architecture(
         name=name,
@@ -35,25 +52,9 @@ def new_network(name: str, schema: Schema, *, pretrained: bool = True, projector
         heads=tuple(block.attn.num_heads for block in first_blocks),  # pyright: ignore[reportArgumentType]
         projector_width=projector_width,
     )
-    return SceneNet(architecture, schema, swin)
+    return architecture, swin
 
 
-def _weights_file(name: str) -> Path:
-    if folder := os.environ.get(FOLDER_VARIABLE):
-        if not (Path(folder) / _WEIGHTS).is_file():
-            raise RoadsceneError(f"{FOLDER_VARIABLE} names {folder}, which holds no {_WEIGHTS}; put {name}'s there")
-        return Path(folder) / _WEIGHTS
-
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
+def _repository(name: str) -> str:
     config = timm.get_pretrained_cfg(name)
-    repository = config.hf_hub_id if config and config.hf_hub_id else f"timm/{name}"
-    if isinstance(cached := try_to_load_from_cache(repository, _WEIGHTS), str):
-        return Path(cached)
-    try:
-        return Path(hf_hub_download(repository, _WEIGHTS))
-    except Exception as error:  # The hub's client lets the errors of whichever HTTP library it uses through.
-        raise RoadsceneError(
-            f"cannot download {repository} ({type(error).__name__}); fetch {_WEIGHTS} from "
-            f"https://huggingface.co/{repository} elsewhere, and set {FOLDER_VARIABLE} to the folder that holds it"
-        ) from error
+    return config.hf_hub_id if config and config.hf_hub_id else f"timm/{name}"

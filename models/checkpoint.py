@@ -9,9 +9,10 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from . import manifest as files
-from .backbone import FOLDER_VARIABLE, new_network
+from .backbone import new_network
 from .errors import RoadsceneError
 from .features import PackedFeatures
+from .hub import FOLDER_VARIABLE
 from .manifest import Manifest, ModelFolder
 from .network import SceneNet, Tip
 from .storage import DamagedError, write_atomic

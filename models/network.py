@@ -29,7 +29,7 @@ def _projector(channels: int, width: int | None) -> nn.Sequential:
     return nn.Sequential(_xavier(channels, width), nn.GELU(), _xavier(width, width), nn.GELU(), _xavier(width, width))
 
 
-def _swin(architecture: Architecture) -> SwinTransformer:
+def empty_swin(architecture: Architecture) -> SwinTransformer:
     return SwinTransformer(
         img_size=architecture.size,
         window_size=architecture.window,
@@ -73,7 +73,7 @@ class Tip(nn.Module):
 
     def __init__(self, architecture: Architecture, schema: Schema, swin: Any = None) -> None:
         super().__init__()
-        swin = swin or _swin(architecture)
+        swin = swin or empty_swin(architecture)
         channels = architecture.feature_shape[1]
         self.side = architecture.size // 32
         self.width = architecture.projector_width or 2 * channels
@@ -109,7 +109,7 @@ class Tip(nn.Module):
 class SceneNet(nn.Module):
     def __init__(self, architecture: Architecture, schema: Schema, swin: SwinTransformer | None = None) -> None:
         super().__init__()
-        swin = swin or _swin(architecture)
+        swin = swin or empty_swin(architecture)
         self.architecture = architecture
         self.trunk = Trunk(swin)
         self.tip = Tip(architecture, schema, swin)

@@ -17,6 +17,7 @@ from ..models.manifest import MANIFEST, ModelFolder, refuse_occupied
 from ..models.network import SceneNet
 from ..models.schema import Schema
 from ..models.storage import fingerprint, remove
+from ..models.transformers_swin import is_transformers_swin
 from . import machine
 from .calibration import calibrate
 from .data import Example, check_examples, classes_in, label_matrix
@@ -49,7 +50,8 @@ class Job:
 
     def __init__(self, start: str, out: Path, settings: TrainSettings, *, frozen_trunk: bool) -> None:
         self.start, self.out, self.settings, self.frozen_trunk = start, out, settings, frozen_trunk
-        self.parent = ModelFolder.named(start) if start == "starter" or Path(start).exists() else None
+        is_model = start == "starter" or (Path(start).exists() and not is_transformers_swin(start))
+        self.parent = ModelFolder.named(start) if is_model else None
         self.work = out / WORK
         if self.parent and self.parent.path.resolve() == out.resolve():
             raise RoadsceneError(f"--out would overwrite the model {start}; choose another folder")

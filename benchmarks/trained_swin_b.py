@@ -1,0 +1,132 @@
+"""Microsoft's trained Swin-B: against transformers' own output, then in FP32, FP16 and INT8 on BDD100K's test split."""
+
+import random
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+import rig
+import torch
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+from torch.nn import functional
+
+from roadscene.models.backbone import new_network
+from roadscene.models.manifest import ModelFolder
+from roadscene.models.prepare import PIXEL_MEAN, PIXEL_STD, prepare, read_image
+from roadscene.models.schema import Schema
+from roadscene.runtime.backends.backend import Backend
+from roadscene.runtime.backends.engine import Part
+from roadscene.train.data import Example, label_matrix, read_examples
+from roadscene.train.metrics import accuracies
+
+TRAINING_IMAGES = 2000
+CALIBRATION_IMAGES = 200
+COMPARED_IMAGES = 16
+
+Model = Callable[[np.ndarray], np.ndarray]  # prepared frames to probabilities
+
+
+def bdd_split(data: Path, name: str) -> list[Example]:
+    return [example for example in read_examples(data / "bdd100k.csv") if example.split == name]
+
+
+def prepared(examples: list[Example]) -> np.ndarray:
+    return np.stack([prepare(read_image(example.path), 224) for example in examples])
+
+
+def trained_bundle(data: Path) -> ModelFolder:
+    """The tip learns part of the training split. The validation split qualifies INT8."""
+    train = random.Random(0).sample(bdd_split(data, "train"), TRAINING_IMAGES)
+    val = bdd_split(data, "val")
+    table = rig.table("swin-b-training", train + val[:CALIBRATION_IMAGES])
+    classes = rig.HERE.parent / "configs" / "bdd100k.toml"
+    checkpoint = rig.made("swin-b-bdd", "refine", rig.TRAINED_SWIN_B, table, "--epochs", 4, "--config", classes)
+    return ModelFolder(rig.made("swin-b-bdd-bundle", "export", checkpoint, "--check", rig.table("swin-b-check", val)))
+
+
+def against_transformers(data: Path) -> None:
+    from transformers import SwinModel
+
+    frames = torch.from_numpy(prepared(bdd_split(data, "val")[:COMPARED_IMAGES]))
+    pixels = (frames.flip(-1) - torch.tensor(PIXEL_MEAN)) / torch.tensor(PIXEL_STD)
+    network = new_network(rig.TRAINED_SWIN_B, Schema.of({"any": "ab"})).eval()
+    with torch.no_grad():
+        theirs = SwinModel.from_pretrained(rig.TRAINED_SWIN_B)(pixels.permute(0, 3, 1, 2)).last_hidden_state
+        features = network.trunk(frames)[0].unflatten(1, (7, 7))
+        ours = network.tip.norm(network.tip.blocks(features)).flatten(1, 2)
+    figures = {"images": COMPARED_IMAGES, "largest value": float(theirs.abs().max())}
+    rig.record("trained_swin_b", "transformers", figures | {"largest difference": f"{(ours - theirs).abs().max():.1e}"})
+
+
+class RoundedGraph:
+    """Runs an ONNX graph with each result rounded to the type that the graph states, as a GPU would store it.
+
+    CPU runtimes keep FP32 between operators, which would hide an overflow. Products add up in FP32, as on tensor cores.
+    """
+
+    def __init__(self, graph: bytes) -> None:
+        self.largest = 0.0  # of any FP16 result
+        functions = {"MatMul": torch.matmul, "Add": torch.add, "Mul": torch.mul, "Div": torch.div, "Erf": torch.erf}
+        functions["Softmax"] = lambda x, axis: x.softmax(axis)
+        functions["LayerNormalization"] = lambda x, scale, shift, epsilon, **_: functional.layer_norm(
+            x, scale.shape, scale, shift, epsilon
+        )
+        functions["Cast"] = lambda x, **_: x
+        operators = [self._operator(name, function) for name, function in functions.items()]
+        self._evaluator = ReferenceEvaluator(graph, new_ops=operators)
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        return self._evaluator.run(None, {self._evaluator.input_names[0]: inputs})[0]
+
+    def _operator(self, name: str, function: Callable[..., torch.Tensor]) -> type[OpRun]:
+        """NumPy's own FP16 arithmetic would take minutes an image."""
+
+        def run(_: OpRun, *inputs: np.ndarray, **attributes: object) -> tuple[np.ndarray]:
+            result = function(*(torch.tensor(x).float() for x in inputs), **attributes)
+            in_fp16 = attributes["to"] == onnx.TensorProto.FLOAT16 if name == "Cast" else inputs[0].dtype == np.float16
+            if not in_fp16:
+                return (result.numpy(),)
+            self.largest = max(self.largest, float(result.max()), -float(result.min()))
+            return (result.half().numpy(),)
+
+        return type(name, (OpRun,), {"op_domain": "", "_run": run})
+
+
+def precisions(data: Path) -> None:
+    bundle, test = trained_bundle(data), bdd_split(data, "test")
+    frames, labels = prepared(test), label_matrix(test, bundle.schema)
+
+    def probabilities(model: Model) -> np.ndarray:
+        return np.concatenate([model(frames[start : start + 5]) for start in range(0, len(frames), 5)])
+
+    def on_backend(name: str, precision: str) -> np.ndarray:
+        backend = Backend(name, bundle, precision=precision)
+        tip = backend.load_tip(bundle)
+        return probabilities(lambda batch: tip(backend.trunk(batch)))
+
+    def record(name: str, probs: np.ndarray, **more: object) -> None:
+        same = [probs[:, own].argmax(1) == exact[:, own].argmax(1) for own in bundle.schema.columns.values()]
+        figures = {
+            "accuracy": accuracies(bundle.schema, probs, labels),
+            "same answers": float(np.mean(same)),
+            "largest change in probability": float(np.abs(probs - exact).max()),
+        }
+        rig.record("trained_swin_b", name, figures | more)
+
+    exact = on_backend("openvino", "fp32")
+    record("FP32", exact)
+    for name, title in (("openvino", "INT8, OpenVINO"), ("onnxruntime_cpu", "INT8, ONNX Runtime")):
+        record(title, on_backend(name, "int8"), loss_on_validation=bundle.manifest.int8_loss.get(name))
+    trunk, tip = (RoundedGraph(Part(bundle, part, "fp16", 1).half_graph()) for part in ("trunk", "tip"))
+    probs = probabilities(lambda batch: tip(trunk(batch)))
+    record("FP16, simulated", probs, largest_value=max(trunk.largest, tip.largest))
+
+
+PARTS = {"transformers": against_transformers, "bundle": trained_bundle, "precisions": precisions}
+
+if __name__ == "__main__":
+    arguments = rig.arguments(__doc__, PARTS)
+    for part in arguments.only:
+        PARTS[part](arguments.data)
