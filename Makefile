@@ -24,6 +24,10 @@ cpp: .venv/$(EXTRA),dev
 
 # A stamp file, named after the extras that it stands for.
 .venv/$(EXTRA) .venv/$(EXTRA),dev: pyproject.toml
-	$(PYTHON) -m venv $(if $(filter jetson,$(EXTRA)),--system-site-packages) .venv
+ifeq ($(EXTRA),jetson)
+	$(PYTHON) scripts/install_jetson.py .venv --editable $(if $(findstring dev,$@),--dev)
+else
+	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet --editable '.[$(@F)]'
+endif
 	touch $@

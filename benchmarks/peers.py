@@ -75,7 +75,9 @@ def in_tensorrt() -> Model:
     """With a CUDA graph and pinned buffers, as NVIDIA advises and as roadscene's own engines run."""
     from roadscene.runtime.backends.tensor_rt import TensorRt
 
-    return TensorRt("tensorrt").load(SimpleNamespace(half_graph=stock_onnx().read_bytes, batch=1, key="stock"))
+    return TensorRt("tensorrt").load(
+        SimpleNamespace(half_graph=lambda **_: stock_onnx().read_bytes(), batch=1, key="stock")
+    )
 
 
 PEERS: dict[str, Callable[[], Model]] = {

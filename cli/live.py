@@ -1,5 +1,6 @@
 """`run`, `watch` and `demo`."""
 
+import logging
 import os
 import signal
 import sys
@@ -9,7 +10,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..models.errors import RoadsceneError
+from ..models.errors import NewProcessNeededError, RoadsceneError
 from ..runtime.messages import DEFAULT_ENDPOINT
 from .options import Backend, Config, Json, Model, Sources, State
 
@@ -44,8 +45,13 @@ def run(
 
     from ..runtime.daemon import Daemon
 
-    Daemon(settings, stop).run()
-    os._exit(0)  # A camera's thread may be stuck inside OpenCV, where Python's own shutdown would crash it.
+    # Python's own shutdown would wait for a GPU that has failed, or crash a thread that is inside OpenCV.
+    try:
+        Daemon(settings, stop).run()
+    except NewProcessNeededError as error:
+        logging.error("error: %s", error)
+        os._exit(1)
+    os._exit(0)
 
 
 def watch(
@@ -75,7 +81,7 @@ def demo() -> None:
 
     from ..models.manifest import ModelFolder
     from ..runtime.bundles import ROADSCENE, ready
-    from ..runtime.sources import RENDERED
+    from ..runtime.capture.sources import RENDERED
     from .watching import Watcher
 
     ready(ModelFolder.named("starter"))

@@ -5,14 +5,15 @@ import os
 import signal
 import sqlite3
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 
-from ..models.errors import RoadsceneError
+from ..models.errors import RoadsceneError, how_to_install
 from . import buffer, live, offline, tools, training, vehicle
 
-_EXTRAS = "install roadscene with its `cpu`, `gpu` or `jetson` extra"
+# Typer's name for a mistake on the command line differs between its versions.
+_UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(help="The scene daemon for vehicles.", add_completion=False, rich_markup_mode=None)
 for command in (
@@ -35,14 +36,14 @@ def main() -> None:
         status = typer.main.get_command(app).main(sys.argv[1:] or ["--help"], "roadscene", standalone_mode=False)
     except typer.Abort:
         sys.exit(128 + signal.SIGINT)
-    except typer.TyperException as error:
+    except _UsageError as error:
         _fail(f"{error.format_message()} See --help.", 2)
     except (RoadsceneError, sqlite3.Error) as error:
         _fail(str(error))
     except OSError as error:
         _fail(f"{error.filename}: {os.strerror(error.errno)}" if error.filename and error.errno else str(error))
     except ModuleNotFoundError as error:
-        _fail(f"this command needs {error.name}; {_EXTRAS}")
+        _fail(f"this command needs {error.name}; {how_to_install(error.name)}")
     sys.exit(status)
 
 

@@ -14,7 +14,7 @@ _SOURCE_HELP = "A camera index, device, URL, GStreamer pipeline, video or image 
 
 Sources = Annotated[list[str] | None, Option(metavar="[NAME=]SRC", help=_SOURCE_HELP)]
 Data = Annotated[Path, Argument(help=DATA_HELP)]
-Model = Annotated[str | None, Option(metavar="MODEL", help=MODEL_HELP)]
+Model = Annotated[str | None, Option("--model", metavar="MODEL", help=MODEL_HELP)]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
 Config = Annotated[Path | None, Option(metavar="FILE", help="TOML settings. A flag overrides them.")]
 State = Annotated[Path | None, Option(metavar="DIR", help="The daemon's state folder.")]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from ..models.errors import RoadsceneError
-from ..runtime.messages import LabelRequest, Outcome, Trial
+from ..runtime.messages import CameraStatus, LabelRequest, Outcome, Trial
 from .options import Json, State, open_state
 from .output import print_json, print_table
 
@@ -56,10 +56,7 @@ def status(state: State = None, json: Json = False) -> None:
     print_table(
         ("daemon", running if now.running else "stopped"),
         ("model", now.model),
-        *(
-            (f"camera {name}", f"{c.state}, {c.rate} fps, {c.drops} dropped, median {c.latency_ms.get('p50', '-')} ms")
-            for name, c in now.cameras.items()
-        ),
+        *((f"camera {name}", _camera_summary(camera)) for name, camera in now.cameras.items()),
         ("buffer", f"{buffer.frames} frames, {buffer.labelled} labelled, {buffer.bytes / 1e6:.0f} MB"),
         ("update", f"{now.update.state}, {now.update.new_labels} newly labelled frames"),
         *([("last", f"{last.outcome}: {last.reason}")] if last else ()),
@@ -92,6 +89,12 @@ def _commands(state: Path | None) -> "Commands":
     from ..runtime.commands import Commands
 
     return Commands(open_state(state))
+
+
+def _camera_summary(camera: CameraStatus) -> str:
+    if camera.detail:
+        return f"{camera.state}: {camera.detail}"
+    return f"{camera.state}, {camera.rate} fps, {camera.drops} dropped, median {camera.latency_ms.get('p50', '-')} ms"
 
 
 def _print_outcome(outcome: Outcome, json: bool) -> None:

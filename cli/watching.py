@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
-import zmq
 
 from ..models.errors import RoadsceneError
 from ..models.schema import canonical
-from ..runtime.client.connection import Keys, connect
-from ..runtime.messages import Frame, payload, scenes_of
+from ..runtime.client.connection import Keys, Subscription
+from ..runtime.messages import Frame, scenes_of
 from .output import print_json
 
 if TYPE_CHECKING:
@@ -24,8 +23,7 @@ _REDRAW_S = 0.1
 class Watcher:
     def __init__(self, endpoint: str, attributes: Sequence[str], keys: Keys | None = None) -> None:
         self.endpoint, self.attributes = endpoint, [canonical(name) for name in attributes]
-        self.socket = connect(zmq.SUB, endpoint, keys)
-        self.socket.subscribe("frame/")
+        self.subscription = Subscription(endpoint, ["frame/"], keys)
 
     def print_json(self) -> None:
         """Each `scene` message on a line."""
@@ -56,13 +54,17 @@ class Watcher:
         """Each frame with the wanted attributes, and None whenever the daemon is quiet."""
         heard, told = time.monotonic(), False
         while going():
-            if not self.socket.poll(int(1000 * _REDRAW_S)):
+            if not self.subscription.socket.poll(int(1000 * _REDRAW_S)):
+                self.subscription.reconnect_if_silent()
                 if not told and not sys.stdout.isatty() and time.monotonic() - heard > 2 * _SILENT_S:
                     told = True
                     print(f"waiting for a daemon at {self.endpoint}", file=sys.stderr)
                 yield None
                 continue
-            frame = msgspec.json.decode(payload(self.socket.recv()), type=Frame)
+            message = self.subscription.read()
+            if message is None:
+                continue
+            frame = msgspec.json.decode(message, type=Frame)
             if unknown := [name for name in self.attributes if name not in frame.attributes]:
                 raise RoadsceneError(f"the daemon has no {unknown[0]!r}; use any of: {', '.join(frame.attributes)}")
             frame.attributes = {name: frame.attributes[name] for name in self.attributes or frame.attributes}

@@ -17,7 +17,7 @@ from ..models.network import Tip
 from ..models.prepare import prepare
 from ..models.reference import Reference
 from ..models.storage import write_atomic
-from .onnx_graph import layer_inputs_graph, tip_graph, trunk_graph
+from .onnx_graph import OnnxOps, layer_inputs_graph, tip_graph, trunk_graph
 
 _REFERENCE_PROBES = 4
 
@@ -50,7 +50,7 @@ def write_tip(tip: Tip, factory: ModelFolder, out: Path) -> ModelFolder:
 
 
 def with_int8(bundle: ModelFolder, ranges: dict[str, np.ndarray], loss: dict[str, float]) -> ModelFolder:
-    graph = trunk_graph(load_file(bundle.file(files.TRUNK_WEIGHTS)), bundle.architecture, ranges=ranges)
+    graph = trunk_graph(load_file(bundle.file(files.TRUNK_WEIGHTS)), bundle.architecture, OnnxOps(ranges=ranges))
     write_atomic(bundle.path / files.TRUNK_INT8_GRAPH, graph.SerializeToString())
     write_atomic(bundle.path / files.RANGES, save(ranges))
     manifest = replace(bundle.manifest, int8_loss=loss)

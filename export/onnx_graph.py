@@ -16,6 +16,7 @@ from .quantise import quantise
 OPSET = 17
 IR_VERSION = 8  # the oldest that has this opset, so that JetPack's libraries read it
 BATCH = "batch"
+EPSILON = 1e-5
 
 
 class Value(NamedTuple):
@@ -24,19 +25,19 @@ class Value(NamedTuple):
     channels: int
 
 
-def trunk_graph(
-    weights: Weights, architecture: Architecture, *, half: bool = False, ranges: Weights | None = None
-) -> onnx.ModelProto:
-    """`frames` to `features`. With `ranges`, the layers that they name are in INT8."""
-    ops = OnnxOps(half, ranges or {})
+def trunk_graph(weights: Weights, architecture: Architecture, ops: "OnnxOps | None" = None) -> onnx.ModelProto:
+    """`frames` to `features`. In FP32, unless `ops` says otherwise."""
+    ops = ops or OnnxOps()
     frames = ops.input("frames", TensorProto.UINT8, [architecture.size, architecture.size, 3])
     features = graph.trunk(ops, frames, weights, architecture)
     return ops.model({"features": (features.name, list(architecture.feature_shape))})
 
 
-def tip_graph(weights: Weights, architecture: Architecture, schema: Schema, *, half: bool = False) -> onnx.ModelProto:
+def tip_graph(
+    weights: Weights, architecture: Architecture, schema: Schema, ops: "OnnxOps | None" = None
+) -> onnx.ModelProto:
     """`features` to `probs`."""
-    ops = OnnxOps(half, {})
+    ops = ops or OnnxOps()
     features = ops.input("features", TensorProto.FLOAT, list(architecture.feature_shape))
     probs = graph.tip(ops, features._replace(name=ops.narrowed(features.name)), weights, architecture, schema)
     return ops.model({"probs": (probs.name, [sum(schema.sizes)])})
@@ -44,15 +45,18 @@ def tip_graph(weights: Weights, architecture: Architecture, schema: Schema, *, h
 
 def layer_inputs_graph(weights: Weights, architecture: Architecture) -> onnx.ModelProto:
     """The FP32 trunk, giving what enters each linear layer that INT8 can take, under that layer's name."""
-    ops = OnnxOps(False, {})
+    ops = OnnxOps()
     graph.trunk(ops, ops.input("frames", TensorProto.UINT8, [architecture.size] * 2 + [3]), weights, architecture)
     del ops.layer_inputs["patch_embed"]
     return ops.model({layer: (x.name, [x.tokens, x.channels]) for layer, x in ops.layer_inputs.items()})
 
 
 class OnnxOps:
-    def __init__(self, half: bool, ranges: Weights) -> None:
-        self.half, self.ranges = half, ranges
+    """Writes one graph."""
+
+    def __init__(self, *, half: bool = False, ranges: Weights | None = None, layer_norm_operator: bool = True) -> None:
+        """The layers that `ranges` names are in INT8."""
+        self.half, self.ranges, self.layer_norm_operator = half, ranges or {}, layer_norm_operator
         self.layer_inputs: dict[str, Value] = {}
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[TensorProto] = []
@@ -82,7 +86,11 @@ class OnnxOps:
         return x._replace(name=taken) if joined == 1 else self._tokens(taken, x.tokens // joined, x.channels * joined)
 
     def norm(self, x: Value, scale: np.ndarray, shift: np.ndarray) -> Value:
-        normed = self._node("LayerNormalization", self._widened(x.name), scale, shift, axis=-1, epsilon=1e-5)
+        wide = self._widened(x.name)  # the squares would overflow FP16
+        if self.layer_norm_operator:
+            normed = self._node("LayerNormalization", wide, scale, shift, axis=-1, epsilon=EPSILON)
+        else:
+            normed = self._node("Add", self._node("Mul", self._standardised(wide), scale), shift)
         return x._replace(name=self.narrowed(normed))
 
     def linear(
@@ -123,6 +131,12 @@ class OnnxOps:
 
     def _widened(self, name: str) -> str:
         return self._node("Cast", name, to=TensorProto.FLOAT) if self.half else name
+
+    def _standardised(self, name: str) -> str:
+        centred = self._node("Sub", name, self._node("ReduceMean", name, axes=[-1]))
+        variance = self._node("ReduceMean", self._node("Mul", centred, centred), axes=[-1])
+        deviation = self._node("Sqrt", self._node("Add", variance, np.array(EPSILON, np.float32)))
+        return self._node("Div", centred, deviation)
 
     def _products(self, x: Value, layer: Linear, norm: bool, parts: int) -> list[str]:
         """x @ weight + bias, with the outputs in equal parts."""

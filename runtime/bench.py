@@ -18,13 +18,14 @@ import zmq
 from ..models import drive
 from ..models.errors import RoadsceneError
 from ..models.manifest import ModelFolder
-from .backends.backend import NAMES, open_backend
+from .backends.backend import NAMES
+from .backends.choice import open_backend
 from .backends.timing import Latency, runnable, time_model
+from .capture.sources import RENDERED
 from .client.connection import connect
 from .daemon import Daemon
 from .messages import Header, payload
 from .settings import DaemonSettings
-from .sources import RENDERED
 
 WARM_UP_FRAMES = 5
 _PATIENCE_S = 1800  # the first frame may wait for an engine to be built

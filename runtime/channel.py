@@ -4,7 +4,8 @@ import time
 from collections import deque
 
 from ..models.schema import Schema
-from .camera import Camera, Capture
+from .capture.camera import Camera, Capture
+from .capture.problems import Problem
 from .messages import CameraStatus, Reading
 from .publisher import Publisher
 from .settings import SmoothingSettings
@@ -18,7 +19,7 @@ class Channel:
     def __init__(self, camera: Camera, schema: Schema, smoothing: SmoothingSettings, publisher: Publisher) -> None:
         self.camera, self.schema, self.publisher = camera, schema, publisher
         self._smoothers = {attribute: Smoother(smoothing) for attribute in schema.attributes}
-        self._fault: str | None = None
+        self._fault: Problem | None = None
         self._seq = self._drops = self._sent_ns = 0
         self._recent: deque[tuple[int, float]] = deque(maxlen=1000)  # when captured, and the latency
 
@@ -29,7 +30,7 @@ class Channel:
         }
         self._recent.append((capture.captured_ns, self._send(capture.seq, capture.captured_ns, model, readings, None)))
 
-    def refuse(self, capture: Capture, fault: str, model: str) -> None:
+    def refuse(self, capture: Capture, fault: Problem, model: str) -> None:
         self._send_not_valid(capture.seq, capture.captured_ns, model, fault)
 
     def tick(self, now_ns: int, model: str) -> None:
@@ -44,19 +45,23 @@ class Channel:
         rate = (len(times) - 1) * 1e9 / (times[-1] - times[0]) if len(times) > 1 else 0.0
         ordered = sorted(latency for _, latency in recent)
         percentiles = {f"p{p}": round(ordered[len(ordered) * p // 100], 2) for p in (50, 90, 99) if ordered}
-        state = self._fault or ("ok" if self._seq else "starting")
-        return CameraStatus(state, round(rate, 1), self._seq, self._drops, percentiles)
+        status = CameraStatus("ok" if self._seq else "starting", round(rate, 1), self._seq, self._drops, percentiles)
+        if self._fault:
+            status.state, status.detail = self._fault.reason, self._fault.detail
+        return status
 
-    def _send_not_valid(self, seq: int, captured_ns: int, model: str, fault: str) -> None:
+    def _send_not_valid(self, seq: int, captured_ns: int, model: str, fault: Problem) -> None:
         for smoother in self._smoothers.values():
             smoother.reset()
         self._send(seq, captured_ns, model, dict.fromkeys(self._smoothers, Reading()), fault)
 
-    def _send(self, seq: int, captured_ns: int, model: str, readings: dict[str, Reading], fault: str | None) -> float:
+    def _send(
+        self, seq: int, captured_ns: int, model: str, readings: dict[str, Reading], fault: Problem | None
+    ) -> float:
         name = self.camera.name
-        latency_ms = self.publisher.frame(name, seq, captured_ns, model, readings, fault)
+        latency_ms = self.publisher.frame(name, seq, captured_ns, model, readings, fault.reason if fault else None)
         if fault and not self._fault:
-            self.publisher.event("camera_lost", {"camera": name, "reason": fault})
+            self.publisher.event("camera_lost", {"camera": name, "reason": fault.reason, "detail": fault.detail})
         elif self._fault and not fault:
             self.publisher.event("camera_back", {"camera": name})
         self._drops += max(seq - self._seq - 1, 0)

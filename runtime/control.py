@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,7 +17,7 @@ from .client.commands import short_path
 from .learning.learner import Learner
 from .learning.recorder import Recorder
 from .settings import ControlSettings
-from .sockets import Curve, bind, open_socket
+from .sockets import Curve, bind, open_socket, socket_file
 from .state import State
 from .threads import background
 from .troubles import SURVIVABLE, Troubles
@@ -60,7 +59,7 @@ class ControlServer:
 
     def running(self, parts: Parts) -> AbstractContextManager[None]:
         self.parts = parts
-        return background("control", self._serve)
+        return background({"control": self._serve})
 
     def _bind_private(self) -> None:
         """A folder that is full or read-only may mend, and labels must not wait for that."""
@@ -71,14 +70,14 @@ class ControlServer:
             self.state.control_socket.chmod(0o600)
 
     def _bind_shared(self, endpoint: str, group: str | None, curve: Curve | None) -> None:
-        if not endpoint.startswith("ipc://") or endpoint.startswith("ipc://@"):  # no file's permissions guard it
+        path = socket_file(endpoint)
+        if path is None:  # no file's permissions guard it
             if not curve:
                 raise RoadsceneError(
                     f"the control socket at {endpoint} needs CURVE keys; set [curve], or use ipc://PATH"
                 )
             curve.protect(self._shared)
             return bind(self._shared, endpoint)
-        path = Path(endpoint.removeprefix("ipc://"))
         bind(self._shared, endpoint)  # the daemon's umask makes it private from the start
         try:
             shutil.chown(path, group=group or os.getgid())

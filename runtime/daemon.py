@@ -8,9 +8,13 @@ from contextlib import ExitStack
 import numpy as np
 import zmq
 
-from ..models.prepare import to_jpeg
-from .backends.backend import refuse_unknown
-from .camera import Camera
+from ..models.errors import NewProcessNeededError
+from .backends.choice import refuse_unknown
+from .capture.camera import Camera
+from .capture.live import LiveFeed
+from .capture.playback import Playback
+from .capture.problems import Problem
+from .capture.sources import Read, Source, cameras_of, frames
 from .channel import Channel
 from .control import ControlServer, Parts
 from .learning.install import install
@@ -23,15 +27,15 @@ from .publisher import Publisher
 from .service import notify, serving_metrics
 from .settings import DaemonSettings
 from .sockets import Curve
-from .sources import Read, Source, frames, parse_sources
 from .state import State
+from .threads import Loop, background
 from .troubles import Troubles
 
 log = logging.getLogger(__name__)
 
 TICK_S = 0.1
 STATUS_EVERY_S = 1.0
-VIEW_WIDTH = 720
+BACKEND_FAILED = Problem("backend_failed", "the model could not run; see the `backend` trouble")
 
 
 class Daemon:
@@ -42,7 +46,7 @@ class Daemon:
 
     def run(self) -> None:
         """Until `stop` is set, or every recording has ended."""
-        sources = parse_sources(self.settings.sources)
+        sources = cameras_of(self.settings)
         with ExitStack() as stack:
             self._start(sources, stack)
             notify("READY=1")
@@ -67,8 +71,8 @@ class Daemon:
         )
 
     def view(self, camera: str | None) -> View:
-        image = self.channels[camera].camera.image if camera in self.channels else None
-        return View(self.status(), self.publisher.newest.copy(), None if image is None else to_jpeg(image, VIEW_WIDTH))
+        jpeg = self.channels[camera].camera.preview() if camera in self.channels else None
+        return View(self.status(), self.publisher.newest.copy(), jpeg)
 
     def _frame_loop(self) -> None:
         cameras = [channel.camera for channel in self.channels.values()]
@@ -84,6 +88,10 @@ class Daemon:
             self.wake.clear()
             self._label_newest(cameras)
             self.publisher.send_events()
+            if self.troubles.fatal:
+                raise NewProcessNeededError(
+                    f"{self.troubles.fatal}; only a new process can mend that, so this one ends"
+                )
 
     def _label_newest(self, cameras: list[Camera]) -> None:
         captures = [capture for camera in cameras if (capture := camera.take())]
@@ -95,7 +103,7 @@ class Daemon:
                     self.recorder.offer(capture, its_features, its_probs)
                     self.channels[capture.camera].label(unlabelled.pop(capture.camera), its_probs.tolist(), version)
         for name, capture in unlabelled.items():
-            self.channels[name].refuse(capture, capture.fault or "backend_failed", self.model.version)
+            self.channels[name].refuse(capture, capture.fault or BACKEND_FAILED, self.model.version)
 
     def _start(self, sources: list[Source], stack: ExitStack) -> None:
         """Whatever can be refused quickly comes first, and nothing in the state folder changes before its lock."""
@@ -115,17 +123,21 @@ class Daemon:
 
         versions = install(state, settings.model, self.publisher.event)
         self.model = LiveModel(versions, settings, self.publisher.event)
+        if self.model.backend.unused_gpu:
+            self.troubles.report("gpu", self.model.backend.unused_gpu)
         with self.troubles.watching("state"):
             state.remember(versions.line, settings)
         buffer = state.buffer(settings.buffer)
         schema, backend = versions.factory.schema, self.model.backend
         self.recorder = Recorder(buffer, schema, backend.features_key, self.troubles)
         self.learner = Learner(state, buffer, self.model, schedule, self.troubles)
+        feeds: dict[str, Loop] = {}
         for source in sources:
-            camera = Camera(source, self.read, versions.factory.architecture.size, settings, self.wake)
+            camera = Camera(source, versions.factory.architecture.size, settings, self.wake)
             self.channels[camera.name] = Channel(camera, schema, settings.smoothing, self.publisher)
-            stack.callback(camera.stop)
-            camera.start()
+            feed = LiveFeed(camera) if source.live else Playback(camera, self.read, settings.loop)
+            feeds[f"camera {camera.name}"] = feed.run
+        stack.enter_context(background(feeds))
         stack.enter_context(self.recorder.running())
         stack.enter_context(control.running(Parts(self.recorder, self.learner, self.status, self.view)))
         stack.enter_context(self.learner.running())

@@ -16,7 +16,8 @@ from ..models.prepare import prepare, read_image
 from ..models.storage import atomic
 from ..train.data import Example, label_matrix, labelled_for, merged, read_for
 from ..train.metrics import accuracies
-from .backends.backend import MAX_INT8_LOSS, Backend, Stage, open_backend
+from .backends.backend import CPU_NAMES, MAX_INT8_LOSS, Backend, Stage
+from .backends.choice import open_backend
 from .backends.timing import rank_backends, runnable
 from .offline import run_on_images
 
@@ -56,15 +57,14 @@ def _qualify_int8(bundle: ModelFolder, examples: list[Example]) -> ModelFolder:
         probs = run_on_images(lambda frames: tip(backend.trunk(frames)), paths, size, str(backend))
         return np.array(list(accuracies(schema, probs, labels).values()))
 
-    cpu = ["openvino", "onnxruntime_cpu"]
     fitting = [example.path for example in examples if example.split != "test"] or paths
     rows = np.random.default_rng(0).permutation(len(fitting))[:_RANGE_IMAGES]
     sample = (prepare(read_image(fitting[row]), size) for row in rows)
     bundle = with_int8(bundle, measure_ranges(bundle, sample), {})
-    exact = accuracy(*next(runnable(bundle, cpu)))
-    on_trial = ModelFolder.seal(bundle.path, replace(bundle.manifest, int8_loss=dict.fromkeys(cpu, 0.0)), [])
+    exact = accuracy(*next(runnable(bundle, CPU_NAMES)))
+    on_trial = ModelFolder.seal(bundle.path, replace(bundle.manifest, int8_loss=dict.fromkeys(CPU_NAMES, 0.0)), [])
     losses = {}
-    for backend, tip in runnable(on_trial, cpu):
+    for backend, tip in runnable(on_trial, CPU_NAMES):
         losses[backend.name] = loss = round(100 * float((exact - accuracy(backend, tip)).max()), 3)
         verdict = "qualified" if loss <= MAX_INT8_LOSS else f"over the limit of {MAX_INT8_LOSS}, so it stays in FP32"
         log.info("INT8 on %s loses at most %.2f points on %d images: %s", backend.name, loss, len(paths), verdict)

@@ -4,23 +4,22 @@ import importlib.util
 import os
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterator
-from concurrent import futures
 from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from ..models.errors import RoadsceneError
+from ..models.errors import RoadsceneError, how_to_install
 from ..models.manifest import ModelFolder
+from .backends import gpu
 from .settings import DaemonSettings
 from .state import State
 
-CAMERA_PATIENCE_S = 10
-_LIBRARIES = ("cv2", "numpy", "onnx", "safetensors", "timm", "torch", "zmq")
+_LIBRARIES = ("cv2", "numpy", "onnx", "safetensors", "zmq", "timm", "torch", "torchvision")
 _DISTRIBUTIONS = ("numpy", "onnx", "onnxruntime", "onnxruntime-gpu", "openvino", "pyzmq", "tensorrt", "timm", "torch")
-_JETSON = Path("/etc/nv_tegra_release")
 
 
 class Finding(msgspec.Struct):
@@ -33,8 +32,8 @@ def examine(settings: DaemonSettings) -> Iterator[Finding]:
     yield (libraries := _finding("libraries", _libraries))
     yield _finding("disk", lambda: _disk(settings))
     if libraries.result == "ok":
-        yield _finding("gstreamer", _gstreamer, "failed" if _JETSON.exists() else "note")
-        yield _finding("gpu", _gpu, "failed" if _JETSON.exists() else "note")
+        yield _finding("gstreamer", _gstreamer, "failed" if gpu.JETSON_RELEASE.exists() else "note")
+        yield _finding("gpu", _gpu, "failed" if gpu.has_gpu() else "note")
         yield from _cameras(settings)
         yield _finding("model", lambda: _model(settings))
 
@@ -48,7 +47,7 @@ def _finding(check: str, look: Callable[[], str], otherwise: Literal["note", "fa
 
 def _libraries() -> str:
     if missing := [name for name in _LIBRARIES if not importlib.util.find_spec(name)]:
-        raise RoadsceneError(f"{', '.join(missing)} missing; install roadscene with its `cpu`, `gpu` or `jetson` extra")
+        raise RoadsceneError(f"{', '.join(missing)} missing; {how_to_install(missing[-1])}")
     installed = {found.name.lower().replace("_", "-"): found.version for found in metadata.distributions()}
     if {"onnxruntime", "onnxruntime-gpu"} <= installed.keys():
         raise RoadsceneError("onnxruntime and onnxruntime-gpu share a folder; uninstall both, then install one")
@@ -84,8 +83,6 @@ def _gpu() -> str:
 
     if not torch.cuda.is_available():
         raise RoadsceneError("torch sees none, so the CPU is used; check `nvidia-smi`, and that torch is a CUDA build")
-    if not importlib.util.find_spec("tensorrt"):
-        raise RoadsceneError(f"{torch.cuda.get_device_name()} has no TensorRT; install the `gpu` extra")
     return torch.cuda.get_device_name()
 
 
@@ -94,32 +91,33 @@ def _cameras(settings: DaemonSettings) -> Iterator[Finding]:
         devices = ", ".join(map(str, sorted(Path("/dev").glob("video*")))) or "none"
         yield Finding("camera", "note", f"not checked; give --source (video devices here: {devices})")
     for number, text in enumerate(settings.sources, 1):
-        yield _finding(f"camera {number}", lambda text=text: _camera(text))
+        yield _finding(f"camera {number}", lambda text=text: _camera(text, settings))
 
 
-def _camera(text: str) -> str:
-    from ..models.prepare import prepare
-    from .camera import is_covered
-    from .sources import frames, parse_sources
+def _camera(text: str, settings: DaemonSettings) -> str:
+    """Reads it as the daemon would, until its first frame or its first failure."""
+    from .capture.camera import Camera
+    from .capture.live import FIRST_FRAME_WITHIN_S, LiveFeed
+    from .capture.playback import Playback
+    from .capture.problems import NO_ANSWER
+    from .capture.sources import frames, parse_sources
+    from .threads import background
 
-    (source,), first = parse_sources([text]), futures.Future()
-    threading.Thread(target=lambda: first.set_result(next(frames(source, 1), None)), daemon=True).start()
-    try:
-        frame = first.result(CAMERA_PATIENCE_S)
-    except futures.TimeoutError:
-        frame = None
-    if frame is None:
-        mend = "check its address and the network"
-        if source.kind in ("index", "device"):
-            mend = "check the cable, that no daemon holds it, and that this user is in the `video` group"
-        raise RoadsceneError(f"it gives no frame; {mend}")
-    if is_covered(prepare(frame[0], 224)):
-        raise RoadsceneError("its picture is blank; uncover the lens")
-    return f"{frame[0].shape[1]} x {frame[0].shape[0]}"
+    (source,) = parse_sources([text])
+    camera = Camera(source, 224, settings, threading.Event())
+    feed = LiveFeed(camera) if source.live else Playback(camera, frames, loop=False)
+    deadline = time.monotonic() + FIRST_FRAME_WITHIN_S
+    with background({"camera": feed.run}):
+        while camera.problem == NO_ANSWER and not camera.ended and time.monotonic() < deadline:
+            time.sleep(0.05)
+    capture = camera.take()
+    if problem := capture.fault if capture else camera.problem:
+        raise camera.failure or RoadsceneError(problem.detail)
+    return " x ".join(map(str, camera.resolution or ()))
 
 
 def _model(settings: DaemonSettings) -> str:
-    from .backends.backend import open_backend
+    from .backends.choice import open_backend
     from .bundles import ready
 
     state = State(settings.state)
@@ -128,6 +126,8 @@ def _model(settings: DaemonSettings) -> str:
     if model.verified().manifest.kind != "bundle":
         return f"{model.path} is a whole checkpoint, which `run` will export"
     backend, _ = open_backend(settings.backend, model)
+    if backend.unused_gpu:
+        raise RoadsceneError(backend.unused_gpu)
     if own:
         backend.load_tip(state.versions().folder(state.versions().ledger().current))
     return f"{model.path} is whole, and matches its reference on {backend}"

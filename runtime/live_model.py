@@ -1,15 +1,19 @@
 """The version in use: one trunk, and a tip that can be swapped between two frames."""
 
 import threading
+import time
 from typing import NamedTuple
 
 import numpy as np
 
-from ..models.errors import RoadsceneError
-from .backends.backend import Stage, open_backend
+from ..models.errors import NewProcessNeededError, RoadsceneError
+from .backends.backend import Stage
+from .backends.choice import open_backend
 from .learning.versions import Versions
 from .settings import DaemonSettings
 from .troubles import Announce
+
+GIVE_UP_AFTER_S = 20.0  # of nothing but failures; then a new process is the one thing left to try
 
 
 class Inference(NamedTuple):
@@ -30,6 +34,7 @@ class LiveModel:
         self.backend, tip = open_backend(settings.backend, versions.factory, cameras=cameras, threads=settings.threads)
         self._tip = _Tip(versions.name(0), tip)
         self._swapping = threading.Lock()
+        self._failing_since: float | None = None
         self.follow()
 
     @property
@@ -37,6 +42,17 @@ class LiveModel:
         return self._tip.version
 
     def __call__(self, frames: np.ndarray) -> Inference:
+        try:
+            inference = self._infer(frames)
+        except RoadsceneError as error:
+            self._failing_since = self._failing_since or time.monotonic()
+            if time.monotonic() - self._failing_since > GIVE_UP_AFTER_S:
+                raise NewProcessNeededError(f"{error}, on every frame for {GIVE_UP_AFTER_S:g} s") from error
+            raise
+        self._failing_since = None
+        return inference
+
+    def _infer(self, frames: np.ndarray) -> Inference:
         version, tip = self._tip  # read once, so that a swap cannot fall inside a frame
         features = self.backend.trunk(frames)
         probs = tip(features)
@@ -53,7 +69,7 @@ class LiveModel:
                         self.versions.name(number), self.backend.load_tip(self.versions.folder(number).verified())
                     )
                 except RoadsceneError as error:
-                    if number == 0:
+                    if number == 0 or isinstance(error, NewProcessNeededError):
                         raise
                     outcome = self.versions.discard(number, str(error))
                     self.announce("rollback", {"version": outcome.version, "reason": outcome.reason})

@@ -93,6 +93,7 @@ class CameraStatus(Struct):
     frames: int
     drops: int
     latency_ms: dict[str, float]  # p50, p90 and p99 of recent frames
+    detail: str | None = None  # the state in words, with the mend, unless it is `ok`
 
 
 class BufferStatus(Struct):

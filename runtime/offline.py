@@ -14,8 +14,9 @@ from ..models.errors import RoadsceneError
 from ..models.manifest import ModelFolder
 from ..models.prepare import files_in, is_image, prepare, read_image
 from ..train.progress import track
-from .backends.backend import Stage, open_backend
-from .sources import VIDEO_SUFFIXES, video_frames
+from .backends.backend import Stage
+from .backends.choice import open_backend
+from .capture.sources import VIDEO_SUFFIXES, video_frames
 
 BATCH = 8
 _BATCHES_AHEAD = 2

@@ -9,7 +9,7 @@ from collections import deque
 import zmq
 
 from .messages import Event, Frame, Reading, Status, encode, scenes_of
-from .sockets import Curve, bind, open_socket
+from .sockets import Curve, bind, open_socket, socket_file
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,8 @@ class Publisher:
         if curve:
             curve.protect(self.socket)
         bind(self.socket, endpoint)
+        if path := socket_file(endpoint):
+            path.chmod(0o666)  # as with TCP on loopback, every user may read labels; its folder can narrow that
         self.endpoint = self.socket.get_string(zmq.LAST_ENDPOINT)
         self.run = uuid.uuid4().hex[:12]
         self.newest: dict[str, Frame] = {}

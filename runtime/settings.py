@@ -1,11 +1,12 @@
 """The daemon's config file."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from ..models.errors import RoadsceneError
+from ..models.schema import canonical
 from ..models.settings import Count, Fraction, NonNegative, Positive, Settings, Whole
 from .messages import DEFAULT_ENDPOINT
 
@@ -16,6 +17,19 @@ class CameraSettings(Settings, frozen=True):
     stall_s: Positive = 0.7  # a live camera that gives no frame for this long is not valid
     frozen_s: Positive = 1.0  # nor is one that repeats a frame for this long
     folder_fps: Positive = 10
+
+
+class MountSettings(Settings, frozen=True):
+    """What makes one camera's picture upright, in the order that it is applied."""
+
+    rotate: Annotated[float, Meta(ge=-360, le=360)] = 0  # degrees, clockwise
+    flip: Literal["horizontal", "vertical"] | None = None
+    crop: tuple[Fraction, Fraction, Fraction, Fraction] = (0, 0, 1, 1)  # left, top, right and bottom edge
+
+    def __post_init__(self) -> None:
+        left, top, right, bottom = self.crop
+        if left >= right or top >= bottom:
+            raise ValueError("crop is [left, top, right, bottom], each from 0 to 1, such as [0, 0, 1, 0.8]")
 
 
 class SmoothingSettings(Settings, frozen=True):
@@ -64,11 +78,15 @@ class DaemonSettings(Settings, frozen=True):
     loop: bool = False
     metrics: str | None = None  # HOST:PORT for Prometheus
     camera: CameraSettings = CameraSettings()
+    cameras: dict[str, MountSettings] = {}  # by camera name
     smoothing: SmoothingSettings = SmoothingSettings()
     control: ControlSettings = ControlSettings()
     curve: CurveSettings = CurveSettings()
     buffer: BufferSettings = BufferSettings()
     update: UpdateSettings = UpdateSettings()
+
+    def mount_of(self, camera: str) -> MountSettings:
+        return {canonical(name): mount for name, mount in self.cameras.items()}.get(camera, MountSettings())
 
 
 def seconds_in(duration: str) -> float:

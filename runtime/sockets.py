@@ -20,11 +20,18 @@ def open_socket(context: zmq.Context, kind: int) -> zmq.Socket:
     return socket
 
 
+def socket_file(endpoint: str) -> Path | None:
+    """The file of an IPC endpoint. TCP has none, nor has an abstract or a wildcard address."""
+    if endpoint.startswith("ipc://") and not endpoint.startswith(("ipc://@", "ipc://*")):
+        return Path(endpoint.removeprefix("ipc://"))
+    return None
+
+
 def bind(socket: zmq.Socket, endpoint: str) -> None:
-    path = endpoint.removeprefix("ipc://")
-    if path != endpoint and Path(path).exists():  # ZeroMQ would unlink whatever is there
+    path = socket_file(endpoint)
+    if path and path.exists():  # ZeroMQ would unlink whatever is there
         with posix.socket(posix.AF_UNIX) as probe:
-            if not Path(path).is_socket() or probe.connect_ex(path) == 0:
+            if not path.is_socket() or probe.connect_ex(str(path)) == 0:
                 raise RoadsceneError(f"{endpoint} is in use; stop what holds it, or choose another endpoint")
     try:
         socket.bind(endpoint)

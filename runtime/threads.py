@@ -1,20 +1,26 @@
-"""A background loop that lasts as long as a `with` block."""
+"""Background loops that last as long as a `with` block."""
 
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+
+Loop = Callable[[threading.Event], None]  # is given an event that says when to stop
 
 _JOIN_S = 0.5
 
 
 @contextmanager
-def background(name: str, loop: Callable[[threading.Event], None]) -> Iterator[None]:
-    """The loop is given an event that says when to stop. One stuck on a dead disk is not waited for."""
+def background(loops: Mapping[str, Loop]) -> Iterator[None]:
+    """Each runs on a thread with its name. One that is stuck on a dead disk is not waited for."""
     stop = threading.Event()
-    thread = threading.Thread(target=loop, args=(stop,), name=name, daemon=True)
-    thread.start()
+    threads = [threading.Thread(target=loop, args=(stop,), name=name, daemon=True) for name, loop in loops.items()]
+    for thread in threads:
+        thread.start()
     try:
         yield
     finally:
         stop.set()
-        thread.join(_JOIN_S)
+        deadline = time.monotonic() + _JOIN_S
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))

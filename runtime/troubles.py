@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ..models.errors import RoadsceneError
+from ..models.errors import NewProcessNeededError, RoadsceneError
 
 Announce = Callable[[str, dict[str, object]], None]
 
@@ -15,6 +15,7 @@ class Troubles:
     def __init__(self, announce: Announce) -> None:
         self.announce = announce
         self.current: dict[str, str] = {}
+        self.fatal: NewProcessNeededError | None = None  # the frame loop ends once there is one
 
     @contextmanager
     def watching(self, part: str) -> Iterator[None]:
@@ -22,9 +23,14 @@ class Troubles:
         try:
             yield
         except SURVIVABLE as error:
-            if part not in self.current:
-                self.announce("trouble", {"part": part, "reason": str(error)})
-            self.current[part] = str(error)
+            self.report(part, str(error))
+            if isinstance(error, NewProcessNeededError):
+                self.fatal = error
         else:
             if self.current.pop(part, None):
                 self.announce("recovered", {"part": part})
+
+    def report(self, part: str, reason: str) -> None:
+        if part not in self.current:
+            self.announce("trouble", {"part": part, "reason": reason})
+        self.current[part] = reason

@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 from filelock import FileLock
 from hypothesis import settings
-from support import TINY, Daemon, NetworkCamera, drive, make_table, write_clip
+from support import ROOT, SYSTEM_PYTHON, TINY, Daemon, NetworkCamera, drive, has_gstreamer, make_table, write_clip
 
 from roadscene.models.checkpoint import save_checkpoint
 from roadscene.models.manifest import ModelFolder
@@ -17,6 +18,8 @@ from roadscene.models.schema import Schema
 from roadscene.runtime.deploy import export
 from roadscene.train.refine import refine
 from roadscene.train.settings import RefineSettings, TrainSettings
+
+NOT_SOURCE = shutil.ignore_patterns(".*", "build", "benchmarks", "*.egg-info", "__pycache__")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -29,6 +32,26 @@ def pytest_addoption(parser):
     parser.addoption("--campaign", action="store_true", help="run the fault campaign at full size, and record it")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("this machine has no GPU")
+    if item.get_closest_marker("gstreamer") and not has_gstreamer():
+        pytest.skip("this machine lacks the GStreamer packages that .ci/run lists")
+
+
+@pytest.fixture(scope="session")
+def system_stack(tmp_path_factory, worker_id):
+    """The Python of an environment that the Jetson installer made, on the system's own OpenCV, NumPy and GStreamer."""
+    shared = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+    folder = shared / "system-stack"
+    with FileLock(shared / "system-stack.lock"):
+        if not (folder / "installed").exists():
+            checkout = shutil.copytree(ROOT, shared / "checkout", ignore=NOT_SOURCE, dirs_exist_ok=True)
+            subprocess.run([SYSTEM_PYTHON, checkout / "scripts/install_jetson.py", folder], check=True)
+            (folder / "installed").touch()
+    return folder / "bin/python"
+
+
 @pytest.fixture(scope="session")
 def campaign(request):
     return request.config.getoption("--campaign")
@@ -36,9 +59,10 @@ def campaign(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ.setdefault(
-        "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "huggingface")
-    )
+    """Downloads stay in the user's own cache. What roadscene builds does not."""
+    users_cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser()
+    for variable, name in (("HF_HOME", "huggingface"), ("PIP_CACHE_DIR", "pip"), ("UV_CACHE_DIR", "uv")):
+        os.environ.setdefault(variable, str(users_cache / name))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 

@@ -4,10 +4,12 @@ import json
 import os
 import runpy
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -22,7 +24,21 @@ from roadscene.train.tables import write_table
 TINY = Architecture("tiny", size=64, window=4, width=16, depths=(2, 2, 2, 2), heads=(1, 2, 2, 4))
 COLOURS = {"red": (40, 40, 170), "green": (40, 170, 40), "blue": (170, 40, 40), "teal": (175, 115, 20)}
 ROADS = ("red", "green", "blue")
-PATIENCE_S = 200
+PATIENCE_S = int(os.environ.get("PATIENCE_S", 200))
+ROOT = Path(__file__).parents[1]
+SYSTEM_PYTHON = "/usr/bin/python3"
+WITHOUT_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+@cache
+def has_gstreamer():
+    command = [SYSTEM_PYTHON, "-c", "import cv2, ensurepip, gi; gi.require_version('GstRtspServer', '1.0')"]
+    return Path(SYSTEM_PYTHON).exists() and subprocess.run(command, capture_output=True).returncode == 0
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def picture(road="red", road_type="none", seed=0, shape=(72, 96)):
@@ -82,7 +98,7 @@ def until(condition):
 def record(campaign, name, figures):
     """A full campaign's figures go beside the benchmarks'."""
     if campaign:
-        runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/rig.py"))["record"]("faults", name, figures)
+        runpy.run_path(str(ROOT / "benchmarks/rig.py"))["record"]("faults", name, figures)
 
 
 class Listener:
@@ -116,10 +132,24 @@ class Listener:
 
 
 class Daemon:
-    """`prelude` is Python that runs in the daemon's process first, to slow or break something."""
+    """`prelude` is Python that runs in the daemon's process first, to slow or break something.
+
+    It sees no GPU unless `on_gpu` is set, so that a test means the same on every machine.
+    """
 
     def __init__(
-        self, folder, model, sources, config="", prelude="", options=(), endpoint=None, wrapper=(), publish=True
+        self,
+        folder,
+        model,
+        sources,
+        config="",
+        prelude="",
+        options=(),
+        endpoint=None,
+        wrapper=(),
+        publish=True,
+        python=None,
+        on_gpu=False,
     ):
         self.state, self.log = folder / "state", folder / "daemon.log"
         self.endpoint = endpoint or f"ipc://{folder}/labels"
@@ -132,9 +162,10 @@ class Daemon:
         script = f"{prelude}\nfrom roadscene.cli.main import main\nmain()"
         with self.log.open("a") as log:
             self.process = subprocess.Popen(  # in a process session of its own, so that other tests starve no update
-                [*wrapper, sys.executable, "-c", script, *map(str, words)],
+                [*wrapper, python or sys.executable, "-c", script, *map(str, words)],
                 stderr=log,
                 cwd=os.sep,
+                env=os.environ if on_gpu else os.environ | WITHOUT_GPU,
                 start_new_session=True,
             )
 

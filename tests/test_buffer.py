@@ -10,7 +10,7 @@ from support import picture
 from roadscene.models.errors import RoadsceneError
 from roadscene.models.prepare import prepare
 from roadscene.models.schema import Schema
-from roadscene.runtime.camera import Capture
+from roadscene.runtime.capture.camera import Capture
 from roadscene.runtime.learning.buffer import Buffer, NewFrame
 from roadscene.runtime.learning.recorder import Recorder
 from roadscene.runtime.messages import LabelRequest

@@ -2,17 +2,20 @@
 
 import json
 import os
+import signal
 import struct
 from itertools import pairwise
 
 import cv2
 import numpy as np
+import psutil
 import pytest
 from support import drive, picture, roadscene, until, write_clip
 
 from roadscene.models.errors import RoadsceneError
 from roadscene.models.prepare import from_png, read_image
-from roadscene.runtime.sources import frame_interval, parse_sources, video_frames
+from roadscene.runtime.capture.sources import frame_interval, parse_sources, video_frames
+from roadscene.runtime.messages import View, ViewRequest
 from roadscene.runtime.state import State
 from roadscene.train.inputs import Frames
 
@@ -63,22 +66,26 @@ def test_a_read_that_blocks_for_ever_holds_up_neither_messages_nor_sigterm(start
     daemon.stop()
 
 
-def test_a_blocked_reader_is_replaced(start, camera):
-    blocks_once = """
-import threading
-from roadscene.runtime import camera, sources
-camera.ABANDON_S, real, calls = 3, sources._live_frames, []
-def frames(*how):
-    calls.append(1)
-    for number, frame in enumerate(real(*how)):
-        if len(calls) == 1 and number == 60:
-            threading.Event().wait()
-        yield frame
-sources._live_frames = frames
-"""
-    daemon = start(camera.url, prelude=blocks_once).ready()
-    daemon.frames.first(lambda m: m["seq"] == 60 and not m["valid"])
-    assert daemon.frames.first(lambda m: m["valid"])["seq"] > 60
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGSEGV])
+def test_a_reader_that_hangs_or_crashes_gives_way_to_a_new_process(start, camera, fault):
+    daemon = start(camera.url).ready()
+    daemon.frames.first(lambda m: m["valid"])
+    (reader,) = psutil.Process(daemon.process.pid).children()
+    reader.send_signal(fault)
+    until(lambda: not reader.is_running())
+    camera.road = "green"
+    daemon.frames.first(lambda m: label(m) == "green")
+    (reader,) = psutil.Process(daemon.process.pid).children()
+    reader.suspend()
+    daemon.process.kill()
+    until(lambda: not reader.is_running() or reader.status() == "zombie")
+
+
+def test_a_missing_device_is_named_and_a_live_camera_gives_a_preview(start, camera):
+    daemon = start(camera.url, "rear=/dev/video63").ready()
+    until(lambda: "there is no /dev/video63" in (daemon.control.status().cameras["rear"].detail or ""))
+    jpeg = until(lambda: daemon.control.send(ViewRequest("front"), View).jpeg)
+    assert cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR).mean((0, 1)).argmax() == 2
 
 
 def test_a_slow_model_labels_the_newest_frame_and_counts_its_drops(start, tmp_path):

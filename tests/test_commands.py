@@ -13,8 +13,8 @@ from support import as_json, drive, roadscene, write_clip
 
 from roadscene.models.errors import RoadsceneError
 from roadscene.models.settings import _keys, load_settings
+from roadscene.runtime.capture.sources import video_frames
 from roadscene.runtime.settings import DaemonSettings
-from roadscene.runtime.sources import video_frames
 from roadscene.train.settings import TrainSettings
 from roadscene.train.tables import read_table
 

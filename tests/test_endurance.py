@@ -20,9 +20,9 @@ FAST_CAMERAS = """
 import itertools, sys, time
 sys.path.insert(0, {tests!r})
 from support import drive
-from roadscene.runtime import sources
+from roadscene.runtime.capture import sources
 pictures = drive("red", 997)
-sources._live_frames = lambda source: ((time.sleep(0.006), (p, 0.0))[1] for p in itertools.cycle(pictures))
+sources.frames = lambda *_: ((time.sleep(0.006), (p, 0.0))[1] for p in itertools.cycle(pictures))
 """
 
 
@@ -30,7 +30,7 @@ def test_nothing_grows_over_many_frames(start, lesson, tmp_path, campaign, reque
     frames = 1_000_000 if campaign else 6000
     config = f"buffer = {{ quota_mb = {QUOTA_MB}, spacing_s = 0.1 }}\nupdate.every = '{60 if campaign else 1}s'"
     prelude = FAST_CAMERAS.format(tests=str(request.path.parent))
-    daemon = start(*(f"/dev/video6{n}" for n in range(CAMERAS)), prelude=prelude, config=config).ready()
+    daemon = start(*["rendered:"] * CAMERAS, prelude=prelude, config=config).ready()
     daemon.frames.socket.close()
     process, chance, phases = psutil.Process(daemon.process.pid), random.Random(0), []
     # A stalled subscriber's queue is full in the first phase, so all that it can hold counts from the start.

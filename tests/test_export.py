@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -11,9 +12,9 @@ from msgspec.structs import replace
 from safetensors.numpy import load_file
 from support import TINY, as_json, picture, roadscene
 
-from roadscene.export.bundle import write_bundle
+from roadscene.export.bundle import measure_ranges, with_int8, write_bundle
 from roadscene.export.onnx_graph import trunk_graph
-from roadscene.export.tensorrt_engine import build_engine
+from roadscene.export.tensorrt_engine import _use_timing_cache, build_engine, takes_layer_norm
 from roadscene.models import manifest as files
 from roadscene.models.checkpoint import load_network, load_probes, save_checkpoint
 from roadscene.models.errors import RoadsceneError
@@ -24,7 +25,8 @@ from roadscene.models.reference import Reference
 from roadscene.models.schema import Schema
 from roadscene.runtime import deploy
 from roadscene.runtime.backends import cache
-from roadscene.runtime.backends.backend import NAMES, Backend, open_backend
+from roadscene.runtime.backends.backend import CPU_NAMES, NAMES, Backend
+from roadscene.runtime.backends.choice import open_backend
 from roadscene.runtime.backends.engine import Part, UnavailableError
 
 FRAMES = np.stack([prepare(picture(road, seed=n), 64) for n, road in enumerate(("red", "green", "blue"))])
@@ -86,21 +88,35 @@ def test_a_size_setting_is_refused_by_name(table, tmp_path):
     )
 
 
-def test_black_white_and_glare_stay_finite_and_close_in_fp16(bundle):
+@pytest.mark.parametrize("layer_norm_operator", [True, False])
+def test_black_white_and_glare_stay_finite_and_close_in_fp16(bundle, layer_norm_operator):
     """ONNX's reference evaluator keeps each tensor in the type that the graph states."""
     from onnx.reference import ReferenceEvaluator
 
     model, reference = ModelFolder(bundle), Reference.load(bundle / files.REFERENCE)
-    trunk, tip = (ReferenceEvaluator(Part(model, name, "fp16", 1).half_graph()) for name in ("trunk", "tip"))
+    graphs = [Part(model, name, "fp16", 1).half_graph(layer_norm_operator) for name in ("trunk", "tip")]
+    assert all((b"LayerNormalization" in graph) == layer_norm_operator for graph in graphs)
+    trunk, tip = map(ReferenceEvaluator, graphs)
     assert {0, 255} <= {frame.mean() for frame in reference.frames}
     assert 0 < reference.feature_error(trunk.run(None, {"frames": reference.frames})[0]) < 0.01
     assert reference.probability_error(tip.run(None, {"features": reference.features})[0]) < 0.01
 
 
-@pytest.mark.parametrize(("part", "batch"), [("trunk", 1), ("trunk", 4), ("tip", 1)])
-def test_nvidias_builder_makes_a_real_engine(bundle, part, batch):
+def test_tensorrt_before_10_6_gets_no_layer_norm_operator():
+    versions = [SimpleNamespace(__name__="tensorrt", __version__=v) for v in ("10.3.0", "10.6.0.26", "10.13.3", "11.1")]
+    assert list(map(takes_layer_norm, versions)) == [False, True, True, True]
+
+
+def test_a_timing_cache_that_is_refused_gives_way_to_an_empty_one():
+    """With a stand-in for the builder's config, since TensorRT for RTX has no timing cache."""
+    config = SimpleNamespace(create_timing_cache=lambda blob: [blob], set_timing_cache=lambda c, _: c != [b"stale"])
+    assert [_use_timing_cache(config, blob) for blob in (b"good", b"stale")] == [[b"good"], [b""]]
+
+
+@pytest.mark.parametrize(("part", "batch", "operator"), [("trunk", 1, False), ("trunk", 4, True), ("tip", 1, True)])
+def test_nvidias_builder_makes_a_real_engine(bundle, part, batch, operator):
     trt = pytest.importorskip("tensorrt_rtx")
-    graph = Part(ModelFolder(bundle), part, "fp16", batch).half_graph()
+    graph = Part(ModelFolder(bundle), part, "fp16", batch).half_graph(operator)
     assert len(build_engine(trt, graph, batch)[0]) > len(graph) / 2
     with pytest.raises(RoadsceneError, match="could not read the graph"):
         build_engine(trt, graph[:1000], batch)
@@ -172,10 +188,22 @@ def test_int8_is_used_only_once_labelled_images_have_qualified_it(checkpoint, bu
     assert load_file(again.file(files.RANGES)).keys() == load_file(tmp_path / "checked" / files.RANGES).keys()
 
 
+@pytest.mark.parametrize("name", CPU_NAMES)
+def test_int8_holds_where_the_residual_stream_is_large(checkpoint, tmp_path, name):
+    """A trained Swin-B's reaches 1,350. An offset that every norm takes out again would swamp bfloat16."""
+    network = load_network(ModelFolder(checkpoint)).requires_grad_(False)
+    network.trunk.stages[2].blocks[0].attn.proj.bias += 100
+    source = save_checkpoint(network, load_probes(ModelFolder(checkpoint)), tmp_path / "checkpoint")
+    bundle = write_bundle(source, tmp_path / "bundle")
+    backend, _ = opened(name, with_int8(bundle, measure_ranges(bundle, FRAMES), {name: 0}))
+    reference = Reference.load(bundle.file(files.REFERENCE))
+    assert backend.precision == "int8" and reference.feature_error(backend.trunk(reference.frames)) < 0.1
+
+
 def test_int8_that_loses_accuracy_is_not_used(checkpoint, table, tmp_path, monkeypatch):
     real = deploy.accuracies
     losses = iter([0, 0.006, 0.006])
     monkeypatch.setattr(deploy, "accuracies", lambda *how: real(*how) | {"road": 1 - next(losses)})
     deploy.export(ModelFolder(checkpoint), tmp_path / "b", check=[table])
     assert ModelFolder(tmp_path / "b").manifest.int8_loss["onnxruntime_cpu"] == 0.6
-    assert open_backend("auto", ModelFolder(tmp_path / "b"))[0].precision == "fp32"
+    assert Backend("onnxruntime_cpu", ModelFolder(tmp_path / "b")).precision == "fp32"

@@ -13,7 +13,7 @@ from support import as_json, roadscene
 from roadscene.models.checkpoint import load_network
 from roadscene.models.errors import RoadsceneError
 from roadscene.models.manifest import MANIFEST, ModelFolder
-from roadscene.runtime.backends.backend import open_backend
+from roadscene.runtime.backends.choice import open_backend
 
 ARCHIVES = sorted(Path(__file__).with_name("formats").glob("*.tar.xz"))
 JSON = st.sampled_from([None, True, 0, -1, 1, 3, 64, 8192, 1e99, "", "x", "../x", [], {}, [1, 1, 1, 1], {"a": []}])

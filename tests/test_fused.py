@@ -6,7 +6,9 @@ import sys
 
 import pytest
 import torch
-import triton
+
+triton = pytest.importorskip("triton")
+
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -14,7 +16,6 @@ from roadscene.export.triton_graph import tip_program, trunk_program
 from roadscene.models.manifest import Architecture, ModelFolder
 from roadscene.models.network import SceneNet
 from roadscene.models.schema import Schema
-from roadscene.runtime.backends.backend import by_preference
 from roadscene.runtime.backends.engine import Part
 from roadscene.runtime.backends.fused import program, tune
 
@@ -91,9 +92,3 @@ def test_tilings_are_chosen_once_and_kept(bundle):
     first = tuned(lambda _, tiling: tiling.get("TOKEN_TILE", 0))
     assert first[0][0]["TOKEN_TILE"] == 16 and all(len(tilings) == 1 for tilings in first)
     assert tuned(lambda *_: pytest.fail("it timed a launch again")) == first
-
-
-def test_auto_takes_fused_only_once_an_export_has_checked_it_here():
-    assert "fused" not in by_preference({})
-    ranked = by_preference({"fused": 1.0, "tensorrt": 2.0})
-    assert ranked.index("fused") < ranked.index("tensorrt")

@@ -54,7 +54,8 @@ def test_metrics(start, clip):
     )
 
 
-def test_doctor_passes_a_sound_set_up_and_gives_a_mend_for_each_fault(bundle, camera, tmp_path):
+def test_doctor_passes_a_sound_set_up_and_gives_a_mend_for_each_fault(bundle, camera, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert as_json("doctor", "--model", bundle, "--source", camera.url, "--state", tmp_path / "new")["ok"]
     (shutil.copytree(bundle, tmp_path / "cut") / "tip.onnx").write_bytes(b"")
     (tmp_path / "c.toml").write_text("buffer.free_floor_mb = 999999999")

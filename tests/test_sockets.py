@@ -2,8 +2,8 @@
 
 import asyncio
 import json
+import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,7 +13,7 @@ import zmq
 import zmq.auth
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import as_json, roadscene
+from support import as_json, free_port, roadscene
 
 from roadscene.runtime.client import AsyncSubscriber, Control, Keys, RoadsceneError, Subscriber
 from roadscene.runtime.client.connection import connect
@@ -28,9 +28,7 @@ def daemon(start, clip):
 
 
 def free_endpoint():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+    return f"tcp://127.0.0.1:{free_port()}"
 
 
 def test_the_topics_hold_what_the_contract_says(daemon):
@@ -84,6 +82,39 @@ def test_after_a_pause_latest_is_fresh_or_stale(start, clip):
     daemon.process.send_signal(signal.SIGSTOP)
     time.sleep(0.6)
     assert local.latest("road", 0.5) is None and remote.latest("road", 0.5) is None
+
+
+@pytest.mark.parametrize("client", ["receive", "latest", "watch"])
+def test_a_subscriber_connects_again_when_its_publisher_falls_silent(client):
+    """A host that has lost power leaves its connections open and silent, as this publisher does."""
+    scripts = {
+        "receive": "Subscriber(sys.argv[1]).receive()",
+        "latest": "s = Subscriber(sys.argv[1])\nwhile True: s.latest('road', wait_s=0); time.sleep(0.1)",
+        "watch": "sys.argv[1:1] = ['watch', '--json', '--connect']; main()",
+    }
+    imports = "import sys, time; from roadscene.runtime.client import Subscriber; from roadscene.cli.main import main"
+    with zmq.Context.instance().socket(zmq.XPUB) as silent:
+        silent.xpub_verbose, silent.rcvtimeo = 1, 60_000
+        silent.bind(endpoint := free_endpoint())
+        with subprocess.Popen([sys.executable, "-c", f"{imports}\n{scripts[client]}", endpoint]) as process:
+            try:
+                subscriptions = []
+                while subscriptions.count(b"\x01status ") < 2:
+                    subscriptions.append(silent.recv())
+            finally:
+                process.kill()
+    assert sum(topic in (b"\x01scene/", b"\x01frame/") for topic in subscriptions) == 2
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_another_user_gets_labels_from_an_ipc_publisher_but_not_the_frames(daemon, start):
+    start.folder.chmod(0o755)
+    script = (
+        "import os, sys; from roadscene.runtime.client import Subscriber; os.setuid(65534);"
+        "print(Subscriber(sys.argv[1]).receive(30).label, os.access(sys.argv[2], os.R_OK))"
+    )
+    shown = subprocess.check_output([sys.executable, "-c", script, daemon.endpoint, daemon.state], text=True)
+    assert shown.split() == ["red", "False"]
 
 
 def test_the_asyncio_client(daemon):

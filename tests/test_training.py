@@ -1,5 +1,6 @@
 """`train` and `refine`, end to end on a tiny Swin."""
 
+import os
 import subprocess
 import sys
 from functools import partial
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import as_json, make_table, roadscene, until
+from support import WITHOUT_GPU, as_json, make_table, roadscene, until
 
 from roadscene.models.checkpoint import load_network, load_probes
 from roadscene.models.errors import RoadsceneError
@@ -100,9 +101,9 @@ def test_a_killed_run_resumes_to_the_same_model(untrained, halves, tmp_path, com
 def test_two_processes_under_torchrun(untrained, halves, table, tmp_path, options):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
     launch += ["--local-addr", "127.0.0.1", "-m", "roadscene"]
-    subprocess.run(
-        [*launch, "train", *halves, "--arch", untrained, "--out", tmp_path, *options], check=True, timeout=600
-    )
+    environment = os.environ if torch.cuda.device_count() > 1 else os.environ | WITHOUT_GPU  # each needs its own
+    command = [*launch, "train", *halves, "--arch", untrained, "--out", tmp_path, *options]
+    subprocess.run(command, check=True, timeout=600, env=environment)
     assert accuracy(tmp_path, table)["road"] > 0.9
 
 

@@ -20,6 +20,21 @@ bool refused(Action action, const std::string& cause) {
     return false;
 }
 
+// A host that has lost power leaves its connections open and silent, as this publisher does.
+void check_that_a_silent_connection_is_replaced() {
+    zmq::context_t context;
+    zmq::socket_t silent(context, zmq::socket_type::xpub);
+    silent.set(zmq::sockopt::xpub_verbose, 1);
+    silent.bind("tcp://127.0.0.1:*");
+    roadscene::Subscriber subscriber(silent.get(zmq::sockopt::last_endpoint));
+    CHECK(!subscriber.receive(5s));
+    int subscriptions = 0;
+    while (roadscene::detail::readable(silent, 200ms)) {
+        subscriptions += roadscene::detail::read(silent).to_string() == "\1scene/";
+    }
+    CHECK(subscriptions == 2);
+}
+
 int main(int, char** argv) try {
     const pid_t daemon = std::stoi(argv[3]);
     roadscene::Subscriber local(argv[1]), remote(argv[1], {}, false);
@@ -42,6 +57,8 @@ int main(int, char** argv) try {
     const auto outcome = control.update();
     CHECK(outcome.outcome == "skipped" && outcome.version == first->model);
     CHECK(refused([&] { control.rollback(); }, "nothing to roll back"));
+
+    check_that_a_silent_connection_is_replaced();
 
     kill(daemon, SIGSTOP);
     std::this_thread::sleep_for(600ms);

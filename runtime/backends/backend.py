@@ -1,24 +1,22 @@
 """A bundle's trunk and tip on one library, each compared with the reference before it is used."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import msgspec
 import numpy as np
 
 from ...models import manifest as files
-from ...models.errors import RoadsceneError
+from ...models.errors import NewProcessNeededError, RoadsceneError
 from ...models.manifest import ModelFolder
 from ...models.reference import FEATURE_TOLERANCE, PROBABILITY_TOLERANCE, Precision, Reference
 from ...models.storage import DamagedError
-from .cache import recall
 from .engine import Engine, Library, Part, UnavailableError
-
-log = logging.getLogger(__name__)
+from .gpu import is_lasting_fault
 
 MAX_INT8_LOSS = 0.5  # points of accuracy, on any attribute
-NAMES = ("tensorrt", "tensorrt_rtx", "onnxruntime_cuda", "openvino", "onnxruntime_cpu", "fused")
+GPU_NAMES = ("tensorrt", "tensorrt_rtx", "onnxruntime_cuda", "fused")
+CPU_NAMES = ("openvino", "onnxruntime_cpu")
+NAMES = GPU_NAMES + CPU_NAMES
 
 Stage = Callable[[np.ndarray], np.ndarray]  # any number of inputs in, a new array out
 
@@ -28,6 +26,7 @@ class Backend:
         self, name: str, bundle: ModelFolder, *, cameras: int = 1, threads: int = 0, precision: Precision | None = None
     ) -> None:
         self.name = name
+        self.unused_gpu: str | None = None  # why `auto` came down to the CPU, on a machine with a GPU
         with self._failures():
             self._library = _library(name, threads)
         qualified = bundle.manifest.int8_loss.get(name, 100) <= MAX_INT8_LOSS
@@ -74,41 +73,11 @@ class Backend:
             yield
         except (UnavailableError, ImportError) as error:
             raise UnavailableError(f"{self.name} cannot run here: {error}") from error
-        except RoadsceneError:
+        except DamagedError:
             raise
         except Exception as error:  # ONNX Runtime's errors have no narrower base class.
-            raise RoadsceneError(f"{self.name} failed: {' '.join(str(error).split())[:300]}") from error
-
-
-def open_backend(name: str, bundle: ModelFolder, *, cameras: int = 1, threads: int = 0) -> tuple[Backend, Stage]:
-    """The named back end or a refusal, with the bundle's tip. `auto` is the fastest that passes its checks here."""
-    refuse_unknown(name)
-    timings = msgspec.json.decode(recall(*timings_key(bundle)) or b"{}", type=dict[str, float])
-    problems = []
-    for candidate in by_preference(timings) if name == "auto" else [name]:
-        try:
-            backend = Backend(candidate, bundle, cameras=cameras, threads=threads)
-            return backend, backend.load_tip(bundle)
-        except RoadsceneError as error:
-            if name != "auto" or isinstance(error, DamagedError):
-                raise
-            log.log(logging.DEBUG if isinstance(error, UnavailableError) else logging.WARNING, "%s", error)
-            problems.append(str(error))
-    raise RoadsceneError(f"no back end runs this model; install the `cpu` or `gpu` extra ({'; '.join(problems)})")
-
-
-def by_preference(timings: dict[str, float]) -> list[str]:
-    """A GPU that has not been timed may have just arrived. `fused` must first have passed an export's check here."""
-    return sorted((name for name in NAMES if name != "fused" or name in timings), key=lambda name: timings.get(name, 0))
-
-
-def refuse_unknown(name: str) -> None:
-    if name != "auto" and name not in NAMES:
-        raise RoadsceneError(f"unknown back end {name!r}; use auto or one of: {', '.join(NAMES)}")
-
-
-def timings_key(bundle: ModelFolder) -> tuple[object, ...]:
-    return "latency", bundle.architecture, bundle.manifest.int8_loss
+            kind = NewProcessNeededError if is_lasting_fault(str(error)) else RoadsceneError
+            raise kind(f"{self.name} failed: {' '.join(str(error).split())[:300]}") from error
 
 
 def _library(name: str, threads: int) -> Library:

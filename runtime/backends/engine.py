@@ -41,15 +41,15 @@ class Part(NamedTuple):
     def weights(self) -> dict[str, np.ndarray]:
         return load_file(self.model.file(files.TRUNK_WEIGHTS if self.name == "trunk" else files.TIP_WEIGHTS))
 
-    def half_graph(self) -> bytes:
+    def half_graph(self, layer_norm_operator: bool = True) -> bytes:
         """Made from the weights when wanted, so that a bundle need not carry it."""
-        from ...export.onnx_graph import tip_graph, trunk_graph
+        from ...export.onnx_graph import OnnxOps, tip_graph, trunk_graph
 
-        model = self.model
+        model, ops = self.model, OnnxOps(half=True, layer_norm_operator=layer_norm_operator)
         if self.name == "trunk":
-            graph = trunk_graph(self.weights(), model.architecture, half=True)
+            graph = trunk_graph(self.weights(), model.architecture, ops)
         else:
-            graph = tip_graph(self.weights(), model.architecture, model.schema, half=True)
+            graph = tip_graph(self.weights(), model.architecture, model.schema, ops)
         return graph.SerializeToString()
 
 

@@ -29,10 +29,12 @@ class OpenVino:
     def load(self, part: Part) -> Engine:
         # Pinned threads could not move away from a busy core, and the vehicle's cores are shared.
         config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": self.threads, "ENABLE_CPU_PINNING": False}
-        if part.precision == "fp32":  # otherwise it takes bfloat16 where the CPU has it
+        # Left to itself it takes bfloat16 where the CPU has it. That is too coarse between a trained trunk's INT8
+        # products, where a few values are fifty times the rest.
+        if part.precision == "fp32" or part.name == "trunk":
             config["INFERENCE_PRECISION_HINT"] = "f32"
         cpu = [self.core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
-        key = ("openvino", self.openvino.__version__, cpu, part.key)
+        key = ("openvino", self.openvino.__version__, cpu, config.get("INFERENCE_PRECISION_HINT"), part.key)
         if blob := recall(*key):
             compiled = self.core.import_model(io.BytesIO(blob), "CPU", config)
         else:

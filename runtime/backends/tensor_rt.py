@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ...export.tensorrt_engine import build_engine, checked, logger
+from ...export.tensorrt_engine import build_engine, checked, logger, takes_layer_norm
 from ...models.errors import RoadsceneError
-from .cache import cached, recall, remember
+from .cache import recall, remember
 from .engine import Engine, Part, UnavailableError
 
 
@@ -40,15 +40,19 @@ class TensorRt:
         self.runtime = checked(self.trt.Runtime(logger(self.trt)), "start its runtime")
 
     def load(self, part: Part) -> Engine:
-        def build() -> bytes:
-            plan, timings = build_engine(
-                self.trt, part.half_graph(), part.batch, recall("timings", self.machine) or b""
-            )
-            remember(timings, "timings", self.machine)
-            return plan
+        return _CapturedEngine(self, load_engine(self.trt, self.runtime, self.machine, part))
 
-        plan = cached(build, self.machine, part.key)
-        return _CapturedEngine(self, checked(self.runtime.deserialize_cuda_engine(plan), "load the engine"))
+
+def load_engine(trt: Any, runtime: Any, machine: object, part: Part) -> Any:
+    """From the cache. A plan that is missing there, or that TensorRT refuses, is built and takes its place."""
+    cached_plan = recall(machine, part.key)
+    if cached_plan and (engine := runtime.deserialize_cuda_engine(cached_plan)) is not None:
+        return engine
+    graph = part.half_graph(layer_norm_operator=takes_layer_norm(trt))
+    plan, timings = build_engine(trt, graph, part.batch, recall("timings", machine) or b"")
+    remember(timings, "timings", machine)
+    remember(plan, machine, part.key)
+    return checked(runtime.deserialize_cuda_engine(plan), "load the engine")
 
 
 class _CapturedEngine:

@@ -11,8 +11,9 @@ from ...models import manifest as files
 from ...models.errors import RoadsceneError
 from ...models.manifest import ModelFolder
 from ...models.reference import Reference
-from .backend import NAMES, Backend, Stage, open_backend, timings_key
+from .backend import NAMES, Backend, Stage
 from .cache import remember
+from .choice import open_backend, timings_key
 from .engine import UnavailableError
 
 log = logging.getLogger(__name__)

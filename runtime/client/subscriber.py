@@ -9,15 +9,15 @@ import zmq
 
 from ...models.errors import RoadsceneError
 from ...models.schema import canonical
-from .. import messages
 from ..messages import DEFAULT_ENDPOINT, Scene
-from .connection import Keys, connect, milliseconds
+from .connection import Keys, Subscription, milliseconds
 
 _LOCAL = ("ipc://", "inproc://", "tcp://127.", "tcp://localhost:", "tcp://[::1]")
+_LONGEST_WAIT_S = 1.0  # between two looks at whether the daemon has fallen silent
 _QUIET_NS = 3_000_000  # a message that follows this much silence was not waiting in any buffer
 
 
-class _Subscription:
+class _Receiver:
     def __init__(
         self,
         endpoint: str = DEFAULT_ENDPOINT,
@@ -30,10 +30,10 @@ class _Subscription:
         """By default every attribute of every camera. Give `same_host=False` where loopback is a tunnel."""
         self._attributes = {canonical(name) for name in ([attributes] if isinstance(attributes, str) else attributes)}
         self._camera = camera and canonical(camera)
-        self._socket = connect(zmq.SUB, endpoint, keys)
         prefix = f"scene/{self._camera}/" if camera else "scene/"
-        for topic in [f"{prefix}{name} " for name in self._attributes if camera] or [prefix]:
-            self._socket.subscribe(topic)
+        topics = [f"{prefix}{name} " for name in self._attributes] if camera and self._attributes else [prefix]
+        self._subscription = Subscription(endpoint, topics, keys)
+        self._socket = self._subscription.socket
         self._same_host = endpoint.startswith(_LOCAL) if same_host is None else same_host
         self._decode = msgspec.json.Decoder(Scene).decode
         self._newest: dict[tuple[str, str], Scene] = {}
@@ -50,7 +50,10 @@ class _Subscription:
         return age_ns / 1e9 if age_ns >= 0 else math.inf
 
     def _read(self, waited_ns: int) -> Scene | None:
-        scene = self._decode(messages.payload(self._socket.recv()))
+        message = self._subscription.read()
+        if message is None:
+            return None
+        scene = self._decode(message)
         if scene.run != self._run:
             self._run, self._offset_ns = scene.run, math.inf
         if waited_ns >= _QUIET_NS:  # the allowance lets the two clocks drift apart
@@ -63,18 +66,22 @@ class _Subscription:
 
     # The two searches yield how long to wait for a message, and are sent whether one came.
 
-    def _next(self, timeout_s: float | None) -> Generator[float | None, bool, Scene | None]:
-        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+    def _next(self, timeout_s: float | None) -> Generator[float, bool, Scene | None]:
+        deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
         while True:
             before_ns = time.monotonic_ns()
-            if not (yield None if deadline is None else max(deadline - time.monotonic(), 0)):
+            left_s = max(deadline - time.monotonic(), 0)
+            if (yield min(left_s, _LONGEST_WAIT_S)):
+                if scene := self._read(time.monotonic_ns() - before_ns):
+                    return scene
+                continue
+            self._subscription.reconnect_if_silent()
+            if left_s <= _LONGEST_WAIT_S:
                 return None
-            if scene := self._read(time.monotonic_ns() - before_ns):
-                return scene
 
     def _latest(
         self, attribute: str, max_age_s: float, camera: str | None, wait_s: float
-    ) -> Generator[float | None, bool, Scene | None]:
+    ) -> Generator[float, bool, Scene | None]:
         key = (canonical(camera) if camera else self._camera or "front", canonical(attribute))
         if (self._attributes and key[1] not in self._attributes) or self._camera not in (None, key[0]):
             raise RoadsceneError(f"this subscriber does not take scene/{key[0]}/{key[1]}")
@@ -82,6 +89,7 @@ class _Subscription:
         while True:
             while self._socket.poll(0):
                 self._read(0)
+            self._subscription.reconnect_if_silent()
             if key in self._newest and self.age_s(self._newest[key]) <= max_age_s:
                 return self._newest[key]
             left_s = deadline - time.monotonic()
@@ -89,7 +97,7 @@ class _Subscription:
                 return None
 
 
-class Subscriber(_Subscription):
+class Subscriber(_Receiver):
     """Iterate over every message, or ask for the latest. It belongs to one thread."""
 
     def __enter__(self) -> "Subscriber":
@@ -111,7 +119,7 @@ class Subscriber(_Subscription):
         """The newest message if it is fresh, or else the next to come within `wait_s`. None means stale."""
         return self._follow(self._latest(attribute, max_age_s, camera, wait_s))
 
-    def _follow(self, search: Generator[float | None, bool, Scene | None]) -> Scene | None:
+    def _follow(self, search: Generator[float, bool, Scene | None]) -> Scene | None:
         try:
             wait_s = next(search)
             while True:
@@ -120,7 +128,7 @@ class Subscriber(_Subscription):
             return end.value
 
 
-class AsyncSubscriber(_Subscription):
+class AsyncSubscriber(_Receiver):
     """`Subscriber` for asyncio."""
 
     async def __aenter__(self) -> "AsyncSubscriber":
@@ -141,7 +149,7 @@ class AsyncSubscriber(_Subscription):
     ) -> Scene | None:
         return await self._follow(self._latest(attribute, max_age_s, camera, wait_s))
 
-    async def _follow(self, search: Generator[float | None, bool, Scene | None]) -> Scene | None:
+    async def _follow(self, search: Generator[float, bool, Scene | None]) -> Scene | None:
         from zmq.asyncio import Poller
 
         poller = Poller()

@@ -50,4 +50,4 @@ class Vehicle:
                 if view := self.view():
                     self._samples.append((time.monotonic(), view))
 
-        return background("timeline", loop)
+        return background({"timeline": loop})

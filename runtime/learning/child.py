@@ -5,7 +5,6 @@ import fcntl
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ import msgspec
 import psutil
 
 from ...models.errors import RoadsceneError
+from ...models.processes import module_command
 from ..messages import Outcome, Trial
 from ..state import State
 from .versions import Version
@@ -82,7 +82,7 @@ def run_update(
 
 
 def _supervise(state: State, task: Assignment, may_run: Callable[[], bool]) -> Verdict:
-    command = [sys.executable, "-m", f"{__package__}.worker", str(os.getpid()), msgspec.json.encode(task).decode()]
+    command = [*module_command(f"{__package__}.worker"), msgspec.json.encode(task).decode()]
     quiet_threads = os.environ | {"OMP_WAIT_POLICY": "PASSIVE"}  # spinning would take the daemon's cycles
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         child = psutil.Popen(

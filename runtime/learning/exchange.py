@@ -14,7 +14,7 @@ from ...train import selection
 from ...train.data import Example, check_examples, read_for, take_split
 from ...train.progress import track
 from ...train.tables import write_table
-from ..backends.backend import open_backend
+from ..backends.choice import open_backend
 from ..state import State
 from .buffer import ROW_BYTES, Buffer, NewFrame
 from .buffered import features_of

@@ -56,7 +56,7 @@ class Learner:
             self._status.new_labels = self.buffer.labelled_since(self._ledger.attempted_through)
 
     def running(self) -> AbstractContextManager[None]:
-        return background("learner", self._loop)
+        return background({"learner": self._loop})
 
     def _loop(self, stop: threading.Event) -> None:
         while not stop.wait(POLL_S):

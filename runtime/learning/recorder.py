@@ -11,7 +11,7 @@ from ...models.errors import RoadsceneError
 from ...models.prepare import to_png
 from ...models.schema import Schema
 from ...train.selection import uncertainty
-from ..camera import Capture, thumbnail
+from ..capture.camera import Capture, thumbnail
 from ..messages import Labelled, LabelRequest
 from ..threads import background
 from ..troubles import Troubles
@@ -66,7 +66,7 @@ class Recorder:
                 self._record()
             self._record()
 
-        return background("recorder", loop)
+        return background({"recorder": loop})
 
     def _record(self) -> None:
         with self._recording:

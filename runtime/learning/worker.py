@@ -1,8 +1,6 @@
 """The child process of an update. It prints a verdict, and leaves a promoted tip on disk."""
 
-import ctypes
 import os
-import signal
 import sys
 from pathlib import Path
 
@@ -10,10 +8,11 @@ import msgspec
 import numpy as np
 
 from ...models.errors import RoadsceneError
+from ...models.processes import die_with_parent
 from ...models.schema import Schema
 from ...models.storage import atomic, remove
 from ...train.splits import hold_out
-from ..backends.backend import open_backend
+from ..backends.choice import open_backend
 from ..state import State
 from .buffer import Buffer, LabelledFrame
 from .buffered import features_of
@@ -24,7 +23,6 @@ from .recorder import STRETCH_S
 HELD_OUT_SHARE = 0.25
 FEWEST_TO_TRAIN = 10
 FEWEST_REHEARSED = 100
-_PR_SET_PDEATHSIG = 1
 
 
 def update(task: Assignment) -> Verdict:
@@ -43,16 +41,12 @@ def update(task: Assignment) -> Verdict:
             f"{FEWEST_TO_TRAIN} and {FEWEST_HELD_OUT}; frames are held out by group, or by stretches of {STRETCH_S} s",
         )
 
-    import torch
-
     from ...export.bundle import write_tip
     from ...models.checkpoint import load_tip
+    from ...train.machine import cap_gpu_memory
     from .update import Frames, Material, Memory, search
 
-    if torch.cuda.is_available():
-        torch.cuda.set_per_process_memory_fraction(
-            min(settings.update.memory_mb * 1e6 / torch.cuda.mem_get_info()[1], 1)
-        )
+    cap_gpu_memory(settings.update.memory_mb)
     backend, _ = open_backend(task.backend, factory, cameras=settings.cameras)
 
     def loaded(frames: list[LabelledFrame]) -> Frames:
@@ -97,17 +91,14 @@ def _divide(
     return train + rehearsed, new, earlier
 
 
-def _step_back(parent: int) -> None:
-    """Runs only on cycles that nothing else wants, dies with its parent, and goes first if memory runs out."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    os.setpgid(0, 0)  # Ctrl-C is for the parent. A session of its own would earn it an equal share of the CPU.
-    if os.getppid() != parent:
-        sys.exit(1)
+def _step_back() -> None:
+    """Runs only on cycles that nothing else wants, and goes first if memory runs out."""
     for thread in Path("/proc/self/task").iterdir():
         os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
     Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 if __name__ == "__main__":
-    _step_back(int(sys.argv[1]))
+    die_with_parent()
+    _step_back()
     print(msgspec.json.encode(update(msgspec.json.decode(sys.argv[2], type=Assignment))).decode())

@@ -91,9 +91,13 @@ inline bool readable(zmq::socket_t& socket, Seconds wait) {
     return zmq_poll(&item, 1, milliseconds) > 0;  // a signal ends the wait, and is no error
 }
 
-inline nlohmann::json read_json(zmq::socket_t& socket) {
+inline zmq::message_t read(zmq::socket_t& socket) {
     zmq::message_t message;
     (void)socket.recv(message);
+    return message;
+}
+
+inline nlohmann::json json_of(const zmq::message_t& message) {
     const auto *begin = message.data<char>(), *end = begin + message.size();
     return nlohmann::json::parse(std::find(begin, end, '{'), end);
 }
@@ -123,26 +127,26 @@ public:
     // Give `same_host = false` where loopback is a tunnel.
     explicit Subscriber(const std::string& endpoint = default_endpoint, const std::optional<Keys>& keys = {},
                         std::optional<bool> same_host = {})
-        : socket_(detail::connect(context_, zmq::socket_type::sub, endpoint, keys)),
-          same_host_(same_host.value_or(is_local(endpoint))) {
-        socket_.set(zmq::sockopt::subscribe, "scene/");
+        : endpoint_(endpoint), keys_(keys), same_host_(same_host.value_or(is_local(endpoint))) {
+        connect();
     }
 
     // The next message, if one comes in time.
     std::optional<Scene> receive(Seconds timeout) {
-        const auto before_ns = detail::now_ns();
-        if (!detail::readable(socket_, timeout)) return std::nullopt;
-        const auto arrived_ns = detail::now_ns();
-        auto scene = detail::read_json(socket_).get<Scene>();
-        if (scene.run != run_) {
-            run_ = scene.run;
-            offset_ns_ = unknown;
+        const auto deadline = std::chrono::steady_clock::now() + timeout;
+        for (;;) {
+            const auto before_ns = detail::now_ns();
+            const Seconds left = deadline - std::chrono::steady_clock::now();
+            if (detail::readable(socket_, std::min(left, longest_wait))) {
+                heard_ns_ = detail::now_ns();
+                const auto message = detail::read(socket_);
+                if (message.to_string_view().rfind(heartbeat, 0) == 0) continue;
+                return remember(detail::json_of(message).get<Scene>(), heard_ns_ - before_ns);
+            }
+            // A host that loses power closes no connection, so silence is the only sign.
+            if (endpoint_.rfind("tcp://", 0) == 0 && detail::now_ns() - heard_ns_ > silence_ns) connect();
+            if (left <= longest_wait) return std::nullopt;
         }
-        if (const double waited_ns = arrived_ns - before_ns; waited_ns >= quiet_ns) {
-            // The allowance lets the two clocks drift apart.
-            offset_ns_ = std::min(offset_ns_ + waited_ns / 1000, arrived_ns - scene.captured_ns - scene.latency_ms * 1e6);
-        }
-        return newest_[{scene.camera, scene.attribute}] = scene;
     }
 
     // The newest message if it is fresh, or else the next fresh one to come within `wait`. None means stale.
@@ -171,6 +175,31 @@ private:
     static constexpr double unknown = std::numeric_limits<double>::infinity();
     static constexpr double quiet_ns = 3e6;  // a message that follows this much silence was not waiting in a buffer
 
+    // The daemon sends its status every second. ZeroMQ's own heartbeats abort the process of a subscriber that has
+    // stopped reading, if the publisher then goes away.
+    static constexpr const char* heartbeat = "status ";
+    static constexpr std::int64_t silence_ns = 3'000'000'000;
+    static constexpr Seconds longest_wait{1};
+
+    void connect() {
+        socket_ = detail::connect(context_, zmq::socket_type::sub, endpoint_, keys_);
+        socket_.set(zmq::sockopt::subscribe, "scene/");
+        socket_.set(zmq::sockopt::subscribe, heartbeat);
+        heard_ns_ = detail::now_ns();
+    }
+
+    Scene remember(const Scene& scene, double waited_ns) {
+        if (scene.run != run_) {
+            run_ = scene.run;
+            offset_ns_ = unknown;
+        }
+        if (waited_ns >= quiet_ns) {
+            // The allowance lets the two clocks drift apart.
+            offset_ns_ = std::min(offset_ns_ + waited_ns / 1000, heard_ns_ - scene.captured_ns - scene.latency_ms * 1e6);
+        }
+        return newest_[{scene.camera, scene.attribute}] = scene;
+    }
+
     static bool is_local(const std::string& endpoint) {
         const auto prefixes = {"ipc://", "tcp://127.", "tcp://localhost:"};
         return std::any_of(prefixes.begin(), prefixes.end(), [&](auto prefix) { return endpoint.rfind(prefix, 0) == 0; });
@@ -178,7 +207,10 @@ private:
 
     zmq::context_t context_;
     zmq::socket_t socket_;
+    std::string endpoint_;
+    std::optional<Keys> keys_;
     bool same_host_;
+    std::int64_t heard_ns_ = 0;
     std::string run_;
     double offset_ns_ = unknown;  // from the daemon's clock to this one
     std::map<std::pair<std::string, std::string>, Scene> newest_;
@@ -241,7 +273,7 @@ private:
         while (!detail::readable(socket, deadline - std::chrono::steady_clock::now())) {
             if (std::chrono::steady_clock::now() >= deadline) throw Error("no daemon answered at " + endpoint_);
         }
-        auto answer = detail::read_json(socket);
+        auto answer = detail::json_of(detail::read(socket));
         if (!answer.at("ok").get<bool>()) throw Error(answer.at("error").get<std::string>());
         return answer;
     }

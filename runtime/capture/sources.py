@@ -9,17 +9,17 @@ from typing import Literal, NamedTuple
 import cv2
 import numpy as np
 
-from ..models import drive
-from ..models.errors import RoadsceneError
-from ..models.prepare import images_in, is_image, read_image
-from ..models.schema import canonical
+from ...models import drive
+from ...models.errors import RoadsceneError
+from ...models.prepare import images_in, is_image, read_image
+from ...models.schema import canonical
+from ..settings import DaemonSettings
 
 log = logging.getLogger(__name__)
 
 VIDEO_SUFFIXES = frozenset({".avi", ".h264", ".m4v", ".mjpeg", ".mkv", ".mov", ".mp4", ".mpg", ".ts", ".webm", ".wmv"})
 RENDERED = "rendered:"
 MAX_CAMERAS = 16
-_OPEN_TIMEOUT_MS, _READ_TIMEOUT_MS = 5000, 2000
 _SHORTEST_S, _USUAL_S, _LONGEST_S = 1 / 250, 1 / 30, 5.0  # between a recording's frames
 
 Kind = Literal["index", "device", "url", "gstreamer", "video", "images", "rendered"]
@@ -44,25 +44,39 @@ def parse_sources(texts: Sequence[str]) -> list[Source]:
         raise RoadsceneError(f"give 1 to {MAX_CAMERAS} cameras with --source, such as `--source 0` or `--source a.mp4`")
     sources = []
     for number, text in enumerate(texts, 1):
-        named = re.fullmatch(r"([^\W_][\w-]*)=(.*)", text, re.DOTALL)
+        camera = "front" if number == 1 else f"camera{number}"
+        named = re.fullmatch(r"\s*([^\W_][\w-]*)\s*=(.*)", text, re.DOTALL)
         if named and not _exists(text):
             camera, text = canonical(named[1]), named[2]
-        else:
-            camera = "front" if number == 1 else f"camera{number}"
+        if not _exists(text):
+            text = text.strip()
         if camera in (source.camera for source in sources):
             raise RoadsceneError(f"two cameras are named {camera!r}; name each, as in `--source rear=1`")
         sources.append(Source(camera, _kind(text), text))
     return sources
 
 
+def cameras_of(settings: DaemonSettings) -> list[Source]:
+    sources = parse_sources(settings.sources)
+    names = [source.camera for source in sources]
+    if unknown := [name for name in settings.cameras if canonical(name) not in names]:
+        raise RoadsceneError(f"[cameras.{unknown[0]}] names no camera; the cameras are: {', '.join(names)}")
+    return sources
+
+
+def without_secrets(text: str) -> str:
+    """Hides whatever could be a password, in an address or a pipeline that may be mistyped."""
+    text = re.sub(r"(?s)(^|:/+)?[^\s/:=]*:(?!/).*@", r"\1***@", text)
+    return re.sub(r"""(?is)(pass\w*|pw\w*|token|key|secret|auth\w*)"?\s*(=|to ").*""", r"\1=***", text)
+
+
 def frames(source: Source, folder_fps: float) -> Frames:
+    """Of a source that is not live."""
     if source.kind == "video":
         return video_frames(Path(source.address))
     if source.kind == "images":
         return _image_frames(Path(source.address), 1 / folder_fps)
-    if source.kind == "rendered":
-        return ((drive.render(n / drive.FPS), 1 / drive.FPS) for n in range(int(drive.DURATION_S * drive.FPS)))
-    return _live_frames(source)
+    return ((drive.render(n / drive.FPS), 1 / drive.FPS) for n in range(int(drive.DURATION_S * drive.FPS)))
 
 
 def video_frames(path: Path) -> Frames:
@@ -102,24 +116,6 @@ def _image_frames(path: Path, interval_s: float) -> Frames:
         raise RoadsceneError(f"{path} holds no image that can be read")
 
 
-def _live_frames(source: Source) -> Frames:
-    timeouts = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, _OPEN_TIMEOUT_MS, cv2.CAP_PROP_READ_TIMEOUT_MSEC, _READ_TIMEOUT_MS]
-    if source.kind == "index":
-        capture = cv2.VideoCapture(int(source.address))
-    elif source.kind == "device":
-        capture = cv2.VideoCapture(source.address, cv2.CAP_FFMPEG if Path(source.address).is_fifo() else cv2.CAP_V4L2)
-    elif source.kind == "gstreamer":
-        capture = cv2.VideoCapture(source.address, cv2.CAP_GSTREAMER, timeouts)
-    else:  # Each further decoder thread would hold back a frame.
-        capture = cv2.VideoCapture(source.address, cv2.CAP_FFMPEG, [*timeouts, cv2.CAP_PROP_N_THREADS, 1])
-    try:
-        while (read := capture.read())[0]:
-            image = read[1]
-            yield cv2.cvtColor(image, cv2.COLOR_GRAY2BGR) if image.ndim == 2 else image[..., :3], 0.0
-    finally:
-        capture.release()
-
-
 def _exists(text: str) -> bool:
     return 0 < len(text) < 4096 and max(map(len, text.encode().split(b"/"))) < 256 and Path(text).exists()
 
@@ -146,4 +142,6 @@ def _kind(text: str) -> Kind:
         if not cv2.videoio_registry.hasBackend(cv2.CAP_GSTREAMER):
             raise RoadsceneError("this OpenCV has no GStreamer (PyPI's never has); use JetPack's or your system's")
         return "gstreamer"
-    raise RoadsceneError(f"no source {text!r}; give a camera index, device, URL, GStreamer pipeline, video or folder")
+    raise RoadsceneError(
+        f"no source {without_secrets(text)!r}; give a camera index, device, URL, GStreamer pipeline, video or folder"
+    )

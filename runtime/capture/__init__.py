@@ -1,0 +1,1 @@
+"""Cameras and files in, prepared frames out."""

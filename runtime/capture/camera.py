@@ -1,0 +1,108 @@
+"""One camera as the frame loop sees it: its newest frame, or why there is none."""
+
+import threading
+import time
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from ...models.errors import RoadsceneError
+from ..settings import DaemonSettings
+from . import problems
+from .mount import Mount
+from .problems import Problem
+from .sources import Source
+
+FLAT_DEVIATION = 1.5  # grey levels across a picture of a covered lens
+PREVIEW_WITHIN_S = 0.15
+
+
+class Capture(NamedTuple):
+    camera: str
+    seq: int
+    captured_ns: int
+    frame: np.ndarray  # prepared
+    fault: Problem | None
+
+
+def thumbnail(frame: np.ndarray) -> np.ndarray:
+    return cv2.resize(frame, (16, 16), interpolation=cv2.INTER_AREA)
+
+
+def is_covered(frame: np.ndarray) -> bool:
+    """Averaging takes out the sensor noise that a blind camera amplifies."""
+    small = cv2.resize(frame, (32, 32), interpolation=cv2.INTER_AREA)
+    return float(cv2.meanStdDev(small)[1].max()) < FLAT_DEVIATION
+
+
+class Camera:
+    """A feed, on a thread of its own, delivers frames. The frame loop takes only the newest."""
+
+    def __init__(self, source: Source, size: int, settings: DaemonSettings, wake: threading.Event) -> None:
+        self.source, self.size, self.wake = source, size, wake
+        self.name = source.camera
+        self.settings = settings.camera
+        self.mount = Mount(settings.mount_of(source.camera))
+        self.problem: Problem | None = problems.NO_ANSWER  # the feed's, since its last frame
+        self.resolution: tuple[int, int] | None = None
+        self.failure: RoadsceneError | None = None  # what cut a recording short
+        self.unchanged_s = 0.0
+        self.wants_preview = False
+        self._preview: bytes | None = None
+        self._preview_came = threading.Event()
+        self._newest: Capture | None = None
+        self._seq = self._taken = self._changed_ns = 0
+        self._played = False
+        self._started_ns = time.monotonic_ns()
+
+    @property
+    def ended(self) -> bool:
+        return self._played and self._taken == self._seq
+
+    def take(self) -> Capture | None:
+        newest = self._newest
+        if newest is None or newest.seq == self._taken:
+            return None
+        self._taken = newest.seq
+        return newest
+
+    def absence(self, now_ns: int) -> Problem | None:
+        """Why no frame is coming, if that is a fault."""
+        if self.ended:
+            return problems.ENDED
+        last_ns = self._newest.captured_ns if self._newest else self._started_ns
+        if self.source.live and now_ns - last_ns > self.settings.stall_s * 1e9:
+            return self.problem or problems.SILENT
+        return None
+
+    def preview(self) -> bytes | None:
+        """A JPEG of the next frame, or the last one made if none comes soon."""
+        self._preview_came.clear()
+        self.wants_preview = True
+        if self.problem is None:
+            self._preview_came.wait(PREVIEW_WITHIN_S)
+        return self._preview
+
+    def deliver(self, frame: np.ndarray, captured_ns: int, passed_over: int = 0) -> None:
+        repeated = self._newest is not None and cv2.norm(frame, self._newest.frame, cv2.NORM_INF) == 0
+        if not (repeated and self.source.live):
+            self._changed_ns = captured_ns
+        self.unchanged_s = (captured_ns - self._changed_ns) / 1e9
+        fault = None
+        if is_covered(frame):
+            fault = problems.COVERED
+        elif self.unchanged_s > self.settings.frozen_s:
+            fault = problems.FROZEN
+        self._seq += 1 + passed_over
+        self._newest = Capture(self.name, self._seq, captured_ns, frame, fault)
+        self.problem = None
+        self.wake.set()
+
+    def offer_preview(self, jpeg: bytes) -> None:
+        self._preview, self.wants_preview = jpeg, False
+        self._preview_came.set()
+
+    def end(self, failure: RoadsceneError | None = None) -> None:
+        self.failure, self._played = failure, True
+        self.wake.set()

@@ -1,0 +1,41 @@
+"""Plays a video, an image folder or the rendered drive as if it were a camera."""
+
+import threading
+import time
+
+import cv2
+
+from ...models.errors import RoadsceneError
+from .camera import Camera
+from .sources import Read
+
+LONGEST_CATCH_UP_S = 0.1  # a hold-up is not made up for in a burst
+
+
+class Playback:
+    def __init__(self, camera: Camera, read: Read, loop: bool) -> None:
+        self.camera, self.read, self.loop = camera, read, loop
+        self._due = 0.0
+
+    def run(self, stop: threading.Event) -> None:
+        self._due = time.monotonic()
+        try:
+            self._play_once(stop)
+            while self.loop and not stop.is_set():
+                self._play_once(stop)
+        except (RoadsceneError, OSError, cv2.error) as error:
+            self.camera.end(RoadsceneError(f"camera {self.camera.name}: {error}"))
+        else:
+            self.camera.end()
+
+    def _play_once(self, stop: threading.Event) -> None:
+        camera = self.camera
+        for image, interval_s in self.read(camera.source, camera.settings.folder_fps):
+            self._due = max(self._due + interval_s, time.monotonic() - LONGEST_CATCH_UP_S)
+            if stop.wait(max(self._due - time.monotonic(), 0)):
+                return
+            captured_ns = time.monotonic_ns()
+            camera.resolution = image.shape[1], image.shape[0]
+            camera.deliver(camera.mount.prepare(image, camera.size), captured_ns)
+            if camera.wants_preview:
+                camera.offer_preview(camera.mount.preview(image))

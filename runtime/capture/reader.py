@@ -1,0 +1,127 @@
+"""The process that reads one live camera, and what it says to the daemon.
+
+A process of its own can be killed when a driver hangs, and takes nothing with it when a decoder crashes. A Jetson's CSI
+camera also needs a new process once its Argus service has restarted.
+"""
+
+import os
+import time
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
+
+import msgspec
+
+from ...models.processes import die_with_parent
+from ..settings import MountSettings
+from . import problems
+from .mount import Mount
+from .problems import Problem
+from .sources import Source
+from .stream import Stream
+
+FIRST_RETRY_S, LONGEST_RETRY_S = 0.1, 2.0
+TRIES_PER_PROCESS = 15
+BEHIND_S = 0.1  # a frame this old has newer ones behind it, so it is passed over unless one is overdue
+OVERDUE_S = 0.2
+LATE_FOR_S = 1.0  # then the queue is dropped, by connecting again
+_LOG_FILE = 2  # standard error, which the daemon makes a file in memory
+_LOG_BYTES = 1 << 16
+
+
+class Job(msgspec.Struct):
+    source: Source
+    folder: str  # that relative paths start from
+    size: int
+    mount: MountSettings
+    max_age_s: float
+    one_thread: bool = True
+
+
+class Connecting(msgspec.Struct, tag=True):
+    pass
+
+
+class Picture(msgspec.Struct, tag=True):
+    pixels: bytes  # prepared
+    captured_ns: int
+    passed_over: int  # frames since the last picture
+    width: int  # as it came
+    height: int
+    preview: bytes | None  # a JPEG, if the daemon asked for one
+
+
+Report = Connecting | Picture | Problem
+
+
+class Reader:
+    def __init__(self, daemon: Connection) -> None:
+        self.daemon = daemon
+        self.job = msgspec.msgpack.decode(daemon.recv_bytes(), type=Job)
+        self.mount = Mount(self.job.mount)
+        self.gave_frames = False
+
+    def run(self) -> None:
+        """Tries until the camera gives frames, and returns once it has stopped giving them."""
+        os.chdir(self.job.folder)
+        previous = None
+        for attempt in range(TRIES_PER_PROCESS):
+            self._report(Connecting())
+            os.ftruncate(_LOG_FILE, 0)
+            with closing(Stream(self.job.source, self.job.one_thread)) as stream:
+                problem = self._read(stream)
+                if problem != problems.UNEXPLAINED or problem == previous:  # now and then OpenCV misses the cause
+                    self._report(problem)
+            previous = problem
+            if self.gave_frames:
+                return
+            time.sleep(retry_delay_s(attempt))
+
+    def _read(self, stream: Stream) -> Problem:
+        passed_over, sent_at, in_time_at = 0, 0.0, time.monotonic()
+        while (captured_ns := stream.grab()) is not None:
+            now = time.monotonic()
+            age_s = now - captured_ns / 1e9
+            if age_s < self.job.max_age_s:
+                in_time_at = now
+                wanted = age_s < BEHIND_S or now - sent_at > OVERDUE_S
+                if wanted and self._send_picture(stream, captured_ns, passed_over):
+                    passed_over, sent_at = 0, now
+                    continue
+            elif now - in_time_at > LATE_FOR_S:
+                break
+            else:
+                self._report(problems.LATE)
+            passed_over += 1
+        if captured_ns is not None:
+            return problems.LATE
+        log = os.pread(_LOG_FILE, _LOG_BYTES, 0).decode(errors="replace")
+        return problems.diagnose(self.job.source, log, self.gave_frames)
+
+    def _send_picture(self, stream: Stream, captured_ns: int, passed_over: int) -> bool:
+        image = stream.image()
+        if image is None:
+            return False
+        preview = None
+        if self.daemon.poll():  # a preview is all that the daemon ever asks for
+            self.daemon.recv_bytes()
+            preview = self.mount.preview(image)
+        pixels = self.mount.prepare(image, self.job.size).tobytes()
+        self._report(Picture(pixels, captured_ns, passed_over, image.shape[1], image.shape[0], preview))
+        self.gave_frames = True
+        os.ftruncate(_LOG_FILE, 0)  # or a month of decoding errors would fill the memory
+        return True
+
+    def _report(self, report: Report) -> None:
+        self.daemon.send_bytes(msgspec.msgpack.encode(report))
+
+
+def retry_delay_s(failures: int) -> float:
+    return min(FIRST_RETRY_S * 2 ** min(failures, 10), LONGEST_RETRY_S)
+
+
+if __name__ == "__main__":
+    die_with_parent()
+    connection = Connection(os.dup(1))  # the daemon gives a socket as standard output
+    os.dup2(_LOG_FILE, 1)
+    with suppress(ConnectionError, EOFError):  # hanging up is how the daemon says stop
+        Reader(connection).run()
