@@ -290,6 +290,14 @@ def endurance() -> Rows:
         ]
 
 
+@table
+def precisions() -> Rows:
+    found = rig.results("trained_swin_b")
+    yield ["", *BDD, "Answers that are FP32's"]
+    for name in ("FP32", "FP16, simulated", "INT8, OpenVINO", "INT8, ONNX Runtime"):
+        yield [name, *points(*(found[name]["accuracy"][attribute] for attribute in BDD), found[name]["same answers"])]
+
+
 def markdown(match: re.Match[str]) -> str:
     header, *rows = TABLES[match[1]]()
     lines = ["| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows)]

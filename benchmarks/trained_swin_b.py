@@ -1,6 +1,11 @@
-"""Microsoft's trained Swin-B: against transformers' own output, then in FP32, FP16 and INT8 on BDD100K's test split."""
+"""Microsoft's trained Swin-B: against transformers' own output, in FP32, FP16 and INT8, and on a clip over RTSP."""
 
 import random
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +16,7 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from torch.nn import functional
+from vehicle import running
 
 from roadscene.models.backbone import new_network
 from roadscene.models.manifest import ModelFolder
@@ -18,12 +24,14 @@ from roadscene.models.prepare import PIXEL_MEAN, PIXEL_STD, prepare, read_image
 from roadscene.models.schema import Schema
 from roadscene.runtime.backends.backend import Backend
 from roadscene.runtime.backends.engine import Part
+from roadscene.runtime.client import Subscriber
 from roadscene.train.data import Example, label_matrix, read_examples
 from roadscene.train.metrics import accuracies
 
 TRAINING_IMAGES = 2000
 CALIBRATION_IMAGES = 200
 COMPARED_IMAGES = 16
+LISTEN_S = 7  # the clip lasts nine
 
 Model = Callable[[np.ndarray], np.ndarray]  # prepared frames to probabilities
 
@@ -124,7 +132,35 @@ def precisions(data: Path) -> None:
     record("FP16, simulated", probs, largest_value=max(trunk.largest, tip.largest))
 
 
-PARTS = {"transformers": against_transformers, "bundle": trained_bundle, "precisions": precisions}
+def over_rtsp(data: Path) -> None:
+    """A real clip as H.264 from GStreamer's RTSP server, through the daemon on this Python, to a subscriber."""
+    clip, scenes = data / "videos" / "highway_540p.mp4", []
+    serve = ["/usr/bin/python3", rig.HERE.parent / "tests" / "rtsp_server.py", "--clip", clip]
+    with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            address = f"rtsp://127.0.0.1:{int(server.stdout.readline())}/road"
+            with (
+                running(trained_bundle(data).path, address) as (vehicle, _),
+                Subscriber(vehicle.endpoint) as subscriber,
+            ):
+                until = time.monotonic() + LISTEN_S
+                while (left_s := until - time.monotonic()) > 0:
+                    if (scene := subscriber.receive(left_s)) and scene.valid:
+                        scenes.append(scene)
+                status = vehicle.command("status")
+        finally:
+            server.kill()
+    figures = {
+        "backend": f"{status['backend']} ({status['precision']})",
+        "frames": len({scene.seq for scene in scenes}),
+        "dropped": status["cameras"]["front"]["drops"],
+        "median latency, ms": statistics.median(scene.latency_ms for scene in scenes),
+        "labels": Counter(f"{scene.attribute}={scene.label}" for scene in scenes),
+    }
+    rig.record("trained_swin_b", f"RTSP, Python {sys.version_info.major}.{sys.version_info.minor}", figures)
+
+
+PARTS = {"transformers": against_transformers, "bundle": trained_bundle, "precisions": precisions, "rtsp": over_rtsp}
 
 if __name__ == "__main__":
     arguments = rig.arguments(__doc__, PARTS)

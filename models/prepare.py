@@ -10,6 +10,7 @@ from .errors import RoadsceneError
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".jpe", ".jpeg", ".jfif", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 MAX_IMAGE_BYTES = 128 << 20
+_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xda", b"\xff\xd9"
 
 PIXEL_MEAN = (123.675, 116.28, 103.53)  # ImageNet's, in RGB order
 PIXEL_STD = (58.395, 57.12, 57.375)
@@ -25,11 +26,12 @@ def prepare(image: np.ndarray, size: int) -> np.ndarray:
 
 
 def read_image(path: Path) -> np.ndarray:
-    """Upright BGR bytes. Decoding from memory refuses a cut-off JPEG, which `imread` would pad with grey."""
+    """Upright BGR bytes."""
     try:
         if path.stat().st_size > MAX_IMAGE_BYTES:
             raise RoadsceneError(f"{path} is over the 128 MiB limit for an image")
-        image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR)
+        content = path.read_bytes()
+        image = None if _is_cut_jpeg(content) else cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR)
     except OSError as error:
         raise RoadsceneError(f"cannot read the image {path}: {error.strerror}") from error
     except cv2.error:
@@ -72,6 +74,16 @@ def images_in(folder: Path) -> list[Path]:
     if not images:
         raise RoadsceneError(f"{folder} holds no images")
     return images
+
+
+def _is_cut_jpeg(content: bytes) -> bool:
+    """OpenCV 4 would make up the missing part. Headers are stepped over, since they may hold a whole thumbnail."""
+    if not content.startswith(_JPEG_START):
+        return False
+    at = len(_JPEG_START)
+    while content[at : at + 1] == b"\xff" and content[at + 1 : at + 2] not in (b"\xff", _JPEG_SCAN):
+        at += 2 + int.from_bytes(content[at + 2 : at + 4], "big")
+    return content.find(_JPEG_END, at) < 0
 
 
 def _natural_order(path: Path) -> str:

@@ -33,7 +33,7 @@ def load_settings(kind: type[S], path: Path | None) -> S:
         table = msgspec.toml.decode(path.read_text(encoding="utf-8-sig"))
         _refuse_unknown_keys(table, _keys(kind), path)
         return msgspec.convert(table, kind)
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise RoadsceneError(f"{path}: {str(error).replace('$.', '')}") from error
 
 

@@ -71,7 +71,7 @@ def read_architecture(name: str, projector_width: int | None) -> Architecture:
             "projector_width": projector_width,
         }
         return msgspec.convert(fields, Architecture)
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         cause = str(error).replace("$.", "")
         raise RoadsceneError(f"{path} is not the config of a four-stage Swin (version 1): {cause}") from error
 

@@ -42,8 +42,7 @@ def test_5_trunk_and_tip_together_are_timms_swin():
 
 
 def test_6_swin_b_has_the_papers_embeddings():
-    with torch.device("meta"):
-        network = SceneNet(Architecture("b", 224, 7, 128, (2, 2, 18, 2), (4, 8, 16, 32)), SCHEMA)
+    network = SceneNet(Architecture("b", 224, 7, 128, (1, 1, 1, 1), (4, 8, 16, 32)), SCHEMA)
     projectors = [*network.projectors, network.tip.projector]
     layers = [[tuple(layer.weight.shape) for layer in projector[::2]] for projector in projectors]
     assert layers == [[(2 * c, c), (2 * c, 2 * c), (2 * c, 2 * c)] for c in (128, 256, 512, 1024)]

@@ -278,5 +278,6 @@ def test_by_default_it_listens_on_loopback_alone_and_connects_to_nothing(start, 
     finally:
         process.terminate()
     daemon.process.wait(PATIENCE_S)
-    (only,) = [line for line in trace.read_text().splitlines() if "AF_INET" in line]
+    ipv6_probe = r'bind\(.*htons\(0\).*"::1"'  # urllib3's, as it is imported; it never listens
+    (only,) = [line for line in trace.read_text().splitlines() if "AF_INET" in line and not re.search(ipv6_probe, line)]
     assert re.search(r'bind\(.*5556.*"127\.0\.0\.1"', only)

@@ -2,13 +2,12 @@
 
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from support import PATIENCE_S, SYSTEM_PYTHON, drive, free_port, roadscene, until
+from support import SYSTEM_PYTHON, drive, free_port, picture, roadscene, until
 
 pytestmark = pytest.mark.gstreamer
 
@@ -106,31 +105,20 @@ def test_a_wrong_password_or_path_is_named_and_no_password_is_shown(start, rtsp)
     assert PASSWORD not in everything and WRONG_PASSWORD not in everything
 
 
-def throttle(daemon, seconds):
-    """Gives the camera's reader a hundredth of the time, as if it had a far slower processor."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        (*readers,) = psutil.Process(daemon.process.pid).children()
-        for action, pause_s in ((signal.SIGSTOP, 0.3), (signal.SIGCONT, 0.003)):
-            for reader in readers:
-                if reader.is_running():
-                    reader.send_signal(action)
-            time.sleep(pause_s)
-
-
 def test_frames_that_arrive_faster_than_they_decode_are_never_stamped_as_fresh(start, rtsp):
-    rtsp.start("--size", 1280, 720, "--fps", 50)
+    """4K at 1,000 frames a second. Little changes between frames, so the server has little to send."""
+    roads = np.array([[picture(road)] * 100 for road in ROADS])
+    roads[:, :, :4, :4] = np.arange(100)[:, None, None, None]
+    np.save(rtsp.roads, roads[:, :: 4 if rtsp.codec == "h265" else 1])
+    rtsp.start("--size", 3840, 2160, "--fps", 1000)
     daemon = start(rtsp.source(), python=rtsp.python).ready()
-    labels_are_live(daemon)
-    messages, deadline = [], time.monotonic() + PATIENCE_S
-    while not any(message["reason"] == "late" for message in messages):
-        assert time.monotonic() < deadline
-        throttle(daemon, 1)
-        messages += daemon.frames.drain()
+    messages = []
+    for _ in range(3):
+        until(lambda: messages.append(daemon.frames.receive()) or messages[-1]["valid"])
+        until(lambda: messages.append(daemon.frames.receive()) or messages[-1]["reason"] == "late")
     assert "faster than this machine decodes" in daemon.log.read_text()
-    messages += [daemon.frames.receive() for _ in range(50)]
-    assert [m for m in messages if m["valid"] and not is_of_its_time(m, tolerance_s=0.8)] == []
-    labels_are_live(daemon)
+    assert [m for m in messages if m["valid"] and not is_of_its_time(m)] == []
+    assert daemon.control.status().cameras["front"].drops
 
 
 def test_the_systems_opencv_reads_rtsp_and_names_a_pipelines_mistake(start, system_stack, tmp_path):

@@ -75,12 +75,19 @@ def test_doctor_passes_a_sound_set_up_and_gives_a_mend_for_each_fault(bundle, ca
     assert failed.keys() == {"disk", "camera 1", "camera 2", "model"} and all("; " in text for text in failed.values())
 
 
+def unordered(value):
+    """Versions of msgspec list alternatives in different orders."""
+    if isinstance(value, list):
+        return sorted(map(unordered, value), key=str)
+    return {key: unordered(value[key]) for key in sorted(value)} if isinstance(value, dict) else value
+
+
 def test_the_published_schema_is_the_types_and_real_messages_fit_it(start, clip):
     published = ROOT / "docs/messages.schema.json"
     if os.environ.get("REGENERATE"):
         published.write_text(json.dumps(json_schema(), indent=1) + "\n")
     schema = json.loads(published.read_text())
-    assert schema == json_schema(), "run this test with REGENERATE=1"
+    assert unordered(schema) == unordered(json_schema()), "run this test with REGENERATE=1"
     everything, seen = start(clip, "/dev/video63", options=["--loop"]).listen(""), set()
     while len(seen) < 6:
         message = everything.receive()

@@ -1,13 +1,12 @@
 """The daemon's side of a live camera: it keeps a reader process going, and hands on what that reports."""
 
-import fcntl
 import logging
 import os
 import subprocess
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -53,11 +52,8 @@ class LiveFeed:
                 with _reader_process() as reader:
                     reader.send_bytes(msgspec.msgpack.encode(self.job))
                     self._follow(reader, stop)
-            except (EOFError, ConnectionError):
-                if self.camera.problem is None:
-                    self._note(problems.no_signal("the process that reads it crashed, and is being replaced"))
             except OSError as error:
-                self._note(problems.no_signal(f"no process could be started to read it: {error.strerror}"))
+                self._note(problems.no_signal(f"the process that reads it failed ({error}), and is being replaced"))
             failures = 0 if time.monotonic() - started > STEADY_S else failures + 1
             stop.wait(retry_delay_s(failures))
 
@@ -107,23 +103,22 @@ class LiveFeed:
 def _reader_process() -> Iterator[Connection]:
     """It inherits this process's input files, since the camera may be /dev/stdin."""
     ours, theirs = Pipe()
-    with ours:
-        with theirs, os.fdopen(os.memfd_create("camera log"), "wb") as library_log:
-            fcntl.fcntl(library_log, fcntl.F_SETFL, os.O_APPEND)  # so that emptying it leaves no gap
-            process = subprocess.Popen(
-                module_command(f"{__package__}.reader"),
-                stdout=theirs.fileno(),
-                stderr=library_log,
-                env=_FFMPEG_OPTIONS | os.environ | _READER_ENVIRONMENT,
-                cwd=os.sep,
-                close_fds=False,
-            )
-        try:
+    with theirs:
+        process = subprocess.Popen(
+            module_command(f"{__package__}.reader"),
+            stdout=theirs.fileno(),
+            env=_FFMPEG_OPTIONS | os.environ | _READER_ENVIRONMENT,
+            cwd=os.sep,
+            close_fds=False,
+        )
+    try:
+        with ours, suppress(EOFError, ConnectionError):  # once it is closed, the reader releases its camera
             yield ours
-        finally:
-            ours.close()  # a reader that is not stuck then releases its camera
-            try:
-                process.wait(_RELEASE_WITHIN_S)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+    finally:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_RELEASE_WITHIN_S)
+        crashed = bool(process.returncode)
+        process.kill()
+        process.wait()
+    if crashed:
+        raise ChildProcessError(f"it ended with status {process.returncode}")

@@ -5,6 +5,7 @@ camera also needs a new process once its Argus service has restarted.
 """
 
 import os
+import sys
 import time
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection
@@ -24,8 +25,7 @@ TRIES_PER_PROCESS = 15
 BEHIND_S = 0.1  # a frame this old has newer ones behind it, so it is passed over unless one is overdue
 OVERDUE_S = 0.2
 LATE_FOR_S = 1.0  # then the queue is dropped, by connecting again
-_LOG_FILE = 2  # standard error, which the daemon makes a file in memory
-_LOG_BYTES = 1 << 16
+_PIPE_BYTES = 1 << 16
 
 
 class Job(msgspec.Struct):
@@ -53,9 +53,24 @@ class Picture(msgspec.Struct, tag=True):
 Report = Connecting | Picture | Problem
 
 
+class LibraryLog:
+    """Catches all that this process prints, which may hold a password. What does not fit in a pipe is dropped."""
+
+    def __init__(self) -> None:
+        self._pipe, writing_end = os.pipe2(os.O_NONBLOCK)
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(writing_end, stream.fileno())
+
+    def take(self) -> str:
+        with suppress(BlockingIOError):
+            return os.read(self._pipe, _PIPE_BYTES).decode(errors="replace")
+        return ""
+
+
 class Reader:
     def __init__(self, daemon: Connection) -> None:
         self.daemon = daemon
+        self.library_log = LibraryLog()
         self.job = msgspec.msgpack.decode(daemon.recv_bytes(), type=Job)
         self.mount = Mount(self.job.mount)
         self.gave_frames = False
@@ -66,7 +81,7 @@ class Reader:
         previous = None
         for attempt in range(TRIES_PER_PROCESS):
             self._report(Connecting())
-            os.ftruncate(_LOG_FILE, 0)
+            self.library_log.take()
             with closing(Stream(self.job.source, self.job.one_thread)) as stream:
                 problem = self._read(stream)
                 if problem != problems.UNEXPLAINED or problem == previous:  # now and then OpenCV misses the cause
@@ -94,8 +109,7 @@ class Reader:
             passed_over += 1
         if captured_ns is not None:
             return problems.LATE
-        log = os.pread(_LOG_FILE, _LOG_BYTES, 0).decode(errors="replace")
-        return problems.diagnose(self.job.source, log, self.gave_frames)
+        return problems.diagnose(self.job.source, self.library_log.take(), self.gave_frames)
 
     def _send_picture(self, stream: Stream, captured_ns: int, passed_over: int) -> bool:
         image = stream.image()
@@ -108,7 +122,6 @@ class Reader:
         pixels = self.mount.prepare(image, self.job.size).tobytes()
         self._report(Picture(pixels, captured_ns, passed_over, image.shape[1], image.shape[0], preview))
         self.gave_frames = True
-        os.ftruncate(_LOG_FILE, 0)  # or a month of decoding errors would fill the memory
         return True
 
     def _report(self, report: Report) -> None:
@@ -122,6 +135,5 @@ def retry_delay_s(failures: int) -> float:
 if __name__ == "__main__":
     die_with_parent()
     connection = Connection(os.dup(1))  # the daemon gives a socket as standard output
-    os.dup2(_LOG_FILE, 1)
     with suppress(ConnectionError, EOFError):  # hanging up is how the daemon says stop
         Reader(connection).run()
