@@ -16,6 +16,7 @@ lint: .venv/$(EXTRA),dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/pyright
+	.venv/bin/lint-imports --no-cache
 
 cpp: .venv/$(EXTRA),dev
 	cmake -S . -B build/cpp

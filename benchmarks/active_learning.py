@@ -9,11 +9,11 @@ import numpy as np
 import rig
 from kaa import every_class, thirds
 
+from roadscene.data.examples import Example, label_matrix, read_examples
 from roadscene.models.checkpoint import load_network
 from roadscene.models.manifest import ModelFolder
 from roadscene.models.network import SceneNet
 from roadscene.train.cal import Learned, select
-from roadscene.train.data import Example, label_matrix, read_examples
 from roadscene.train.inputs import FeatureCache, Frames, InMemory, Inputs
 from roadscene.train.job import Labelled, validate
 from roadscene.train.multitask import fine_tune

@@ -4,8 +4,8 @@ import random
 
 import rig
 
+from roadscene.data.examples import classes_in, read_examples
 from roadscene.models.schema import Schema
-from roadscene.train.data import classes_in, read_examples
 
 if __name__ == "__main__":
     args = rig.arguments(__doc__, ["6020", "3000", "1500"])

@@ -14,15 +14,15 @@ from avalanche.training import LFL
 from avalanche.training.plugins import EvaluationPlugin
 from vehicle import Cached, bdd_model, split
 
+from roadscene.data.examples import label_matrix
+from roadscene.data.metrics import accuracies
 from roadscene.models.checkpoint import load_network
 from roadscene.models.manifest import ModelFolder
 from roadscene.models.network import SceneNet
 from roadscene.train import machine
-from roadscene.train.data import label_matrix
+from roadscene.train.adaptation.lfl import BATCH, PEAK_RATE, WEIGHT_DECAY, Lesson
 from roadscene.train.inputs import Frames
-from roadscene.train.lfl import BATCH, PEAK_RATE, WEIGHT_DECAY, Lesson
 from roadscene.train.loop import predict
-from roadscene.train.metrics import accuracies
 
 EPOCHS, IMAGES = 4, 160
 

@@ -8,6 +8,8 @@ import torch
 from updates import shuffled, stuck
 from vehicle import FACTORY_IMAGES, Cached, bdd_model, bdd_train, other_camera, split
 
+from roadscene.data.examples import Example
+from roadscene.data.splits import hold_out
 from roadscene.models import manifest as files
 from roadscene.models.backbone import new_network
 from roadscene.models.checkpoint import load_network, load_probes
@@ -15,18 +17,16 @@ from roadscene.models.features import PackedFeatures
 from roadscene.models.manifest import ModelFolder
 from roadscene.models.network import SceneNet, Tip
 from roadscene.models.schema import Schema
-from roadscene.runtime.learning.gate import probe_shift
-from roadscene.runtime.learning.update import Material, Memory, calibrated_answers, search
-from roadscene.runtime.learning.worker import HELD_OUT_SHARE
 from roadscene.runtime.settings import UpdateSettings
-from roadscene.train.data import Example
+from roadscene.runtime.updates.worker import HELD_OUT_SHARE
+from roadscene.train.adaptation.gate import probe_shift
+from roadscene.train.adaptation.lfl import Lesson
+from roadscene.train.adaptation.search import Material, Memory, calibrated_answers, search
 from roadscene.train.inputs import InMemory
 from roadscene.train.job import Labelled
-from roadscene.train.lfl import Lesson
 from roadscene.train.multitask import fine_tune
 from roadscene.train.probes import make_probes
 from roadscene.train.settings import RefineSettings, TrainSettings
-from roadscene.train.splits import hold_out
 
 SEEDS, EPOCHS = 3, 4
 METHODS = ("before", "fine-tuning", "paper's LFL", "ours", "joint")

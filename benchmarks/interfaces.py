@@ -16,15 +16,15 @@ import zmq
 from msgspec.structs import replace
 from vehicle import bdd_train, running
 
+from roadscene.data.videos import video_frames
+from roadscene.engines.choice import open_backend
+from roadscene.engines.timing import Latency, time_model, timed
+from roadscene.export.on_demand import ready
 from roadscene.models.manifest import ModelFolder
-from roadscene.runtime import bench
-from roadscene.runtime.backends.choice import open_backend
-from roadscene.runtime.backends.timing import Latency, time_model, timed
-from roadscene.runtime.bundles import ready
-from roadscene.runtime.capture.sources import video_frames
 from roadscene.runtime.client import Control
 from roadscene.runtime.client.connection import connect
-from roadscene.runtime.live_model import Inference, LiveModel
+from roadscene.runtime.diagnostics import bench
+from roadscene.runtime.versions.live_model import Inference, LiveModel
 from roadscene.train.inputs import Frames
 
 CLIP = "videos/highway_540p.mp4"

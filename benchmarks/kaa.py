@@ -7,12 +7,12 @@ from pathlib import Path
 import rig
 from msgspec.structs import replace
 
+from roadscene.data.examples import Example, classes_in, label_matrix, read_examples
+from roadscene.data.metrics import accuracies
 from roadscene.models.backbone import new_network
 from roadscene.models.schema import Schema
-from roadscene.train.data import Example, classes_in, label_matrix, read_examples
 from roadscene.train.inputs import FeatureCache
 from roadscene.train.loop import predict
-from roadscene.train.metrics import accuracies
 
 ATTRIBUTES = ("time_of_day", "weather", "scene")
 

@@ -16,9 +16,9 @@ import timm
 import torch
 import zmq
 
+from roadscene.engines.open_vino import import_openvino
 from roadscene.models.prepare import PIXEL_MEAN, PIXEL_STD
-from roadscene.runtime.backends.open_vino import import_openvino
-from roadscene.runtime.bench import Images
+from roadscene.runtime.diagnostics.bench import Images
 from roadscene.runtime.messages import Frame, Reading, encode
 from roadscene.train import machine
 
@@ -73,7 +73,7 @@ def in_openvino() -> Model:
 
 def in_tensorrt() -> Model:
     """With a CUDA graph and pinned buffers, as NVIDIA advises and as roadscene's own engines run."""
-    from roadscene.runtime.backends.tensor_rt import TensorRt
+    from roadscene.engines.tensor_rt import TensorRt
 
     return TensorRt("tensorrt").load(
         SimpleNamespace(half_graph=lambda **_: stock_onnx().read_bytes(), batch=1, key="stock")

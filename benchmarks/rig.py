@@ -12,10 +12,10 @@ from typing import Any
 
 from filelock import FileLock
 
+from roadscene.data.examples import Example, label_matrix, read_for
+from roadscene.data.tables import write_table
+from roadscene.export.on_demand import ROADSCENE
 from roadscene.models.manifest import ModelFolder
-from roadscene.runtime.bundles import ROADSCENE
-from roadscene.train.data import Example, label_matrix, read_for
-from roadscene.train.tables import write_table
 
 HERE = Path(__file__).resolve().parent
 WORK = HERE / "work"
@@ -46,10 +46,10 @@ def accuracy(model: object, data: Path, *options: object) -> dict[str, float]:
 
 def tested(model: Path, *tables: Path) -> dict[str, float]:
     """Test accuracy of a checkpoint as `eval` gives it, but through the shared feature cache."""
+    from roadscene.data.metrics import accuracies
     from roadscene.models.checkpoint import load_network
     from roadscene.train.inputs import FeatureCache
     from roadscene.train.loop import predict
-    from roadscene.train.metrics import accuracies
 
     network = load_network(ModelFolder(model))
     test = [e for data in tables for e in read_for(network.schema, data) if e.split == "test"]

@@ -17,18 +17,18 @@ import rig
 import torch
 import torch.utils.flop_counter
 
+from roadscene.core.errors import RoadsceneError
+from roadscene.core.settings import load_settings
+from roadscene.data import rendered_drive
+from roadscene.engines.backend import NAMES
+from roadscene.engines.timing import Latency, runnable, timed
 from roadscene.export.bundle import measure_ranges, with_int8, write_bundle
-from roadscene.models import drive
 from roadscene.models.backbone import new_network
 from roadscene.models.checkpoint import save_checkpoint
-from roadscene.models.errors import RoadsceneError
 from roadscene.models.manifest import ModelFolder
 from roadscene.models.prepare import prepare
 from roadscene.models.schema import Schema
-from roadscene.models.settings import load_settings
-from roadscene.runtime.backends.backend import NAMES
-from roadscene.runtime.backends.timing import Latency, runnable, timed
-from roadscene.runtime.bench import serve_daemon, stopwatch
+from roadscene.runtime.diagnostics.bench import serve_daemon, stopwatch
 from roadscene.train.settings import TrainSettings
 
 ROUNDS, FRAMES = 12, 100 if peers.ON_GPU else 10
@@ -44,12 +44,12 @@ def swin_b_bundle() -> ModelFolder:
     network = new_network(rig.SWIN_B, Schema.of(load_settings(TrainSettings, DSI).schema), pretrained=False)
     probes = np.zeros((0, *network.architecture.feature_shape), np.float32)
     bundle = write_bundle(save_checkpoint(network, probes, rig.WORK / "swin-b"), out)
-    ranges = measure_ranges(bundle, [prepare(drive.render(second), 224) for second in range(1, 12, 3)])
+    ranges = measure_ranges(bundle, [prepare(rendered_drive.render(second), 224) for second in range(1, 12, 3)])
     return with_int8(bundle, ranges, {"openvino": 0, "onnxruntime_cpu": 0})
 
 
 def side_by_side() -> None:
-    bundle, frame = swin_b_bundle(), prepare(drive.render(1), 224)[None]
+    bundle, frame = swin_b_bundle(), prepare(rendered_drive.render(1), 224)[None]
     peers.stock_onnx()
     model_ms = multiprocessing.get_context("spawn").Value("d")
     whole, model_only = defaultdict(list), defaultdict(list)

@@ -12,18 +12,18 @@ import torch
 from kaa import foundation
 from msgspec.structs import replace
 
+from roadscene.core.storage import remove
+from roadscene.data.examples import label_matrix, read_examples
+from roadscene.data.splits import training_splits
+from roadscene.data.tables import read_table
 from roadscene.models import manifest as files
 from roadscene.models.checkpoint import load_network, load_probes, save_as_change
 from roadscene.models.manifest import ModelFolder
 from roadscene.models.network import SceneNet
 from roadscene.models.schema import Schema
-from roadscene.models.storage import remove
 from roadscene.train.calibration import calibrate
-from roadscene.train.data import label_matrix, read_examples
 from roadscene.train.inputs import FeatureCache
 from roadscene.train.loop import predict
-from roadscene.train.splits import training_splits
-from roadscene.train.tables import read_table
 
 RANK = 128
 BUDGET = 120

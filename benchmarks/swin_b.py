@@ -8,10 +8,10 @@ import rig
 from speed import DSI
 from vehicle import running
 
-from roadscene.models.settings import load_settings
+from roadscene.core.settings import load_settings
+from roadscene.data.examples import Example
 from roadscene.runtime.client import Subscriber
 from roadscene.runtime.state import State
-from roadscene.train.data import Example
 from roadscene.train.settings import TrainSettings
 
 SCHEMA = load_settings(TrainSettings, DSI).schema

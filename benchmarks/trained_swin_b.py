@@ -18,15 +18,16 @@ from onnx.reference.op_run import OpRun
 from torch.nn import functional
 from vehicle import running
 
+from roadscene.data.examples import Example, label_matrix, read_examples
+from roadscene.data.images import read_image
+from roadscene.data.metrics import accuracies
+from roadscene.engines.backend import Backend
+from roadscene.engines.engine import Part
 from roadscene.models.backbone import new_network
 from roadscene.models.manifest import ModelFolder
-from roadscene.models.prepare import PIXEL_MEAN, PIXEL_STD, prepare, read_image
+from roadscene.models.prepare import PIXEL_MEAN, PIXEL_STD, prepare
 from roadscene.models.schema import Schema
-from roadscene.runtime.backends.backend import Backend
-from roadscene.runtime.backends.engine import Part
 from roadscene.runtime.client import Subscriber
-from roadscene.train.data import Example, label_matrix, read_examples
-from roadscene.train.metrics import accuracies
 
 TRAINING_IMAGES = 2000
 CALIBRATION_IMAGES = 200

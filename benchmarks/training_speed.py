@@ -18,10 +18,10 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
-from roadscene.models import drive
+from roadscene.data import rendered_drive
+from roadscene.engines.timing import timed
 from roadscene.models.backbone import new_network
 from roadscene.models.schema import Schema
-from roadscene.runtime.backends.timing import timed
 from roadscene.train import equations, machine
 from roadscene.train.inputs import Frames
 from roadscene.train.loop import Pass, Trainer, shuffled
@@ -63,7 +63,7 @@ if __name__ == "__main__":
     (folder := rig.WORK / "timed-images" / "a").mkdir(parents=True, exist_ok=True)
     paths = [folder / f"{number}.jpg" for number in range(IMAGES)]
     for number, path in enumerate(paths):
-        cv2.imwrite(str(path), cv2.resize(drive.render(number % drive.DURATION_S), (1280, 720)))
+        cv2.imwrite(str(path), cv2.resize(rendered_drive.render(number % rendered_drive.DURATION_S), (1280, 720)))
     loops = {"roadscene": ours(paths), "timm": plain(folder.parent)}
     rounds = [{name: timed(loop, 1)[0] for name, loop in loops.items()} for _ in range(1 + ROUNDS)][1:]
     rates = {name: 1000 * IMAGES / statistics.median(times[name] for times in rounds) for name in loops}

@@ -12,7 +12,7 @@ import rig
 from updates import parked_camera
 from vehicle import bdd_train, other_camera, running
 
-from roadscene.runtime.backends.timing import Latency
+from roadscene.engines.timing import Latency
 from roadscene.runtime.client import Control, Scene, Subscriber
 
 record = partial(rig.record, "update_speed")

@@ -19,10 +19,10 @@ from vehicle import (
     split,
 )
 
+from roadscene.data.examples import Example
 from roadscene.models.checkpoint import load_network
 from roadscene.models.manifest import ModelFolder
 from roadscene.runtime.client import Control
-from roadscene.train.data import Example
 
 BATCH = 100
 SUMMARY = ("outcome", "reason", "strength")

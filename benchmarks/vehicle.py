@@ -15,16 +15,16 @@ import rig
 from kaa import every_class
 from msgspec.structs import replace
 
+from roadscene.data.examples import Example, label_matrix, read_examples
+from roadscene.data.images import read_image
+from roadscene.data.metrics import Scores, score
 from roadscene.models.checkpoint import load_tip
 from roadscene.models.network import SceneNet, Tip
-from roadscene.models.prepare import read_image
 from roadscene.runtime.client import Subscriber
-from roadscene.runtime.learning.update import Frames
 from roadscene.runtime.state import State
-from roadscene.train.data import Example, label_matrix, read_examples
+from roadscene.train.adaptation.search import Frames
 from roadscene.train.inputs import FeatureCache, InMemory
 from roadscene.train.loop import predict
-from roadscene.train.metrics import Scores, score
 
 FACTORY_IMAGES = 2000
 CAMERAS = {

@@ -17,7 +17,7 @@ Folder = Annotated[Path, Argument(metavar="DIR", help="A new folder for the pict
 @app.command("import")
 def import_(data: Data, split: Split = None, state: State = None) -> None:
     """Add labelled images. A test split is never taken."""
-    from ..runtime.learning.exchange import import_data
+    from ..runtime.buffer.exchange import import_data
 
     changed, present = import_data(open_state(state), data, split)
     print(f"imported {changed} labelled frames" + (f"; {present} were there already" if present else ""))
@@ -26,7 +26,7 @@ def import_(data: Data, split: Split = None, state: State = None) -> None:
 @app.command()
 def export(out: Folder, state: State = None) -> None:
     """Write out every frame, with its labels."""
-    from ..runtime.learning.exchange import TABLE, export_frames
+    from ..runtime.buffer.exchange import TABLE, export_frames
 
     print(f"wrote {export_frames(open_state(state), out)} frames and {out / TABLE}")
 
@@ -34,7 +34,7 @@ def export(out: Folder, state: State = None) -> None:
 @app.command()
 def queue(out: Folder, budget: Annotated[int, Option(metavar="N", min=1)] = 100, state: State = None) -> None:
     """Write out the frames most worth labelling, with a table to fill in and import."""
-    from ..runtime.learning.exchange import TABLE, export_queue
+    from ..runtime.buffer.exchange import TABLE, export_queue
 
     count = export_queue(open_state(state), out, budget)
     print(f"wrote {count} frames; fill in {out / TABLE}, then give it to `roadscene buffer import`")

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..models.errors import NewProcessNeededError, RoadsceneError
+from ..core.errors import NewProcessNeededError, RoadsceneError
 from ..runtime.messages import DEFAULT_ENDPOINT
 from .options import Backend, Config, Json, Model, Sources, State
 
@@ -28,7 +28,7 @@ def run(
     config: Config = None,
 ) -> None:
     """The daemon: read cameras, publish labels, and learn on the way."""
-    from ..models.settings import load_settings, overridden
+    from ..core.settings import load_settings, overridden
     from ..runtime.settings import DaemonSettings
 
     settings = overridden(
@@ -79,8 +79,8 @@ def demo() -> None:
     import subprocess
     import tempfile
 
+    from ..export.on_demand import ROADSCENE, ready
     from ..models.manifest import ModelFolder
-    from ..runtime.bundles import ROADSCENE, ready
     from ..runtime.capture.sources import RENDERED
     from .watching import Watcher
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from ..models.errors import RoadsceneError, how_to_install
+from ..core.errors import RoadsceneError, how_to_install
 from . import buffer, live, offline, tools, training, vehicle
 
 # Typer's name for a mistake on the command line differs between its versions.

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from ..models.errors import RoadsceneError
+from ..core.errors import RoadsceneError
 from .options import MODEL_HELP, Backend, Json, Model, Out, Split, State
 from .output import print_json, print_table
 
 if TYPE_CHECKING:
-    from ..runtime.offline import Classifier, Result
+    from ..drives.classify import Classifier, Result
 
 
 def classify(
@@ -26,9 +26,9 @@ def classify(
     json: Json = False,
 ) -> None:
     """Label files at full speed: one line a frame, unsmoothed."""
-    from ..runtime import offline
-    from ..runtime.drive_outputs import table_output, timeline_output, video_output
-    from ..train.progress import track
+    from ..core.progress import track
+    from ..drives import classify as drives
+    from ..drives.outputs import table_output, timeline_output, video_output
 
     skipped = []
 
@@ -36,15 +36,15 @@ def classify(
         skipped.append(error)
         print(f"error: {error}", file=sys.stderr)
 
-    files = offline.media_in(paths)
+    files = drives.media_in(paths)
     wanted = [(table_output, csv), (video_output, video), (timeline_output, timeline)]
     if taken := [path for _, path in wanted if path and path.exists()]:
         raise RoadsceneError(f"{taken[0]} exists already; choose another name, or remove it first")
     classifier = _classifier(model, state, backend)
     printing = json or not (csv or video or timeline)
-    results = offline.classify(classifier, files, skip, keep_images=bool(video))
+    results = drives.classify(classifier, files, skip, keep_images=bool(video))
     if sys.stderr.isatty() and not (printing and sys.stdout.isatty()):
-        results = track(results, offline.count_frames(files), "classifying")
+        results = track(results, drives.count_frames(files), "classifying")
     with ExitStack() as stack:
         outputs = [stack.enter_context(output(path, classifier.model.schema)) for output, path in wanted if path]
         for result in results:
@@ -65,9 +65,9 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Score a model on labelled data: on its test split, where it has splits."""
-    from ..runtime.offline import run_on_images
-    from ..train.data import label_matrix, labelled_for, read_for, take_split
-    from ..train.metrics import score
+    from ..data.examples import label_matrix, labelled_for, read_for, take_split
+    from ..data.metrics import score
+    from ..engines.batches import run_on_images
 
     if len(words) != (1 if state else 2):
         raise RoadsceneError("give MODEL and DATA, or --state DIR and DATA")
@@ -77,7 +77,7 @@ def evaluate(
     probs = run_on_images(classifier.run, [example.path for example in examples], size, "scoring")
     scores = score(schema, probs, label_matrix(examples, schema))
     if report:
-        from ..train.report import write_report
+        from ..data.report import write_report
 
         write_report(report, f"{state or words[0]} on {data.name}", schema, examples, probs, scores)
     if json:
@@ -102,9 +102,9 @@ def export(
     source = ModelFolder.named(model)
     refuse_occupied(out)
 
-    from ..runtime import deploy
+    from ..export import command as export_command
 
-    deploy.export(source, out, retention or [], check or [])
+    export_command.export(source, out, retention or [], check or [])
 
 
 def _print_result(result: "Result", json: bool) -> None:
@@ -117,9 +117,9 @@ def _print_result(result: "Result", json: bool) -> None:
 
 
 def _classifier(model: str | None, state: Path | None, backend: str | None) -> "Classifier":
+    from ..drives.classify import open_classifier
+    from ..export.on_demand import ready
     from ..models.manifest import ModelFolder
-    from ..runtime.bundles import ready
-    from ..runtime.offline import open_classifier
     from ..runtime.state import State
 
     if state is None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from ..models.errors import RoadsceneError
+from ..core.errors import RoadsceneError
 from .options import Backend, Config, Json, Model, Sources, State, open_state
 from .output import print_json, print_table
 
@@ -43,8 +43,8 @@ def doctor(
     json: Json = False,
 ) -> None:
     """Check this machine for what `run` would need, and say how to mend each failure."""
-    from ..models.settings import load_settings, overridden
-    from ..runtime.doctor import examine
+    from ..core.settings import load_settings, overridden
+    from ..runtime.diagnostics.doctor import examine
     from ..runtime.settings import DaemonSettings
 
     flags = {"sources": source or None, "model": model, "state": state and str(state), "backend": backend}
@@ -67,9 +67,9 @@ def bench(
     """Time the model alone, and from a decoded 1080p frame to a subscriber."""
     import tempfile
 
+    from ..export.on_demand import export_in_child, ready
     from ..models.manifest import ModelFolder
-    from ..runtime import bench
-    from ..runtime.bundles import export_in_child, ready
+    from ..runtime.diagnostics import bench
 
     bundle = ready(ModelFolder.named(model or "starter"))
     with tempfile.TemporaryDirectory(prefix="roadscene-") as folder:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..models.errors import RoadsceneError
+from ..core.errors import RoadsceneError
 from .options import DATA_HELP, Config, Out
 
 Seed = Annotated[int | None, Option(help="The same seed gives the same model.")]
@@ -25,7 +25,7 @@ def train(
     config: Config = None,
 ) -> None:
     """Train one model from several data sets, with KAA. Run it again to resume."""
-    from ..models.settings import load_settings, overridden
+    from ..core.settings import load_settings, overridden
     from ..train.settings import TrainSettings
 
     settings = load_settings(TrainSettings, config)
@@ -55,7 +55,7 @@ def refine(
     config: Config = None,
 ) -> None:
     """Fine-tune on all attributes at once. With a pool, choose the images to label too (CAL)."""
-    from ..models.settings import load_settings, overridden
+    from ..core.settings import load_settings, overridden
     from ..train.settings import TrainSettings
 
     if not (pool and targets) and any(given is not None for given in (pool, targets, budget, rounds, selector, oracle)):

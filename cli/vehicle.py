@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from ..models.errors import RoadsceneError
-from ..runtime.messages import CameraStatus, LabelRequest, Outcome, Trial
+from ..core.errors import RoadsceneError
+from ..data.trials import Trial
+from ..runtime.messages import CameraStatus, LabelRequest, Outcome
 from .options import Json, State, open_state
 from .output import print_json, print_table
 
 if TYPE_CHECKING:
-    from ..runtime.commands import Commands
+    from ..runtime.control.commands import Commands
 
 
 def label(
@@ -86,7 +87,7 @@ def rollback(
 
 
 def _commands(state: Path | None) -> "Commands":
-    from ..runtime.commands import Commands
+    from ..runtime.control.commands import Commands
 
     return Commands(open_state(state))
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from ..models.errors import RoadsceneError
+from ..core.errors import RoadsceneError
 from ..models.schema import canonical
 from ..runtime.client.connection import Keys, Subscription
 from ..runtime.messages import Frame, scenes_of

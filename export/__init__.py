@@ -1,1 +1,1 @@
-"""From a checkpoint to ONNX graphs and engines."""
+"""From a checkpoint to a bundle."""

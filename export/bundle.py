@@ -9,15 +9,15 @@ import torch
 from msgspec.structs import replace
 from safetensors.numpy import load_file, save
 
-from ..models import drive
+from ..core.storage import write_atomic
+from ..data import rendered_drive
+from ..engines.onnx_graph import OnnxOps, layer_inputs_graph, tip_graph, trunk_graph
 from ..models import manifest as files
 from ..models.checkpoint import load_network, load_probes, save_checkpoint, save_weights
 from ..models.manifest import Architecture, Manifest, ModelFolder
 from ..models.network import Tip
 from ..models.prepare import prepare
 from ..models.reference import Reference
-from ..models.storage import write_atomic
-from .onnx_graph import OnnxOps, layer_inputs_graph, tip_graph, trunk_graph
 
 _REFERENCE_PROBES = 4
 
@@ -85,6 +85,7 @@ def _write_tip_graph(
 
 def _reference_frames(size: int) -> np.ndarray:
     """Day and night, then the extremes that overflow low precision: glare, black and white."""
-    day, night = drive.render(0), drive.render(drive.DURATION_S)
-    glare = cv2.circle(night.copy(), (drive.WIDTH // 2, drive.HEIGHT // 3), drive.HEIGHT // 3, (255, 255, 255), -1)
+    day, night = rendered_drive.render(0), rendered_drive.render(rendered_drive.DURATION_S)
+    height, width = night.shape[:2]
+    glare = cv2.circle(night.copy(), (width // 2, height // 3), height // 3, (255, 255, 255), -1)
     return np.stack([prepare(frame, size) for frame in (day, night, glare, np.zeros_like(day), np.full_like(day, 255))])

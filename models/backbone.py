@@ -5,8 +5,8 @@ from typing import Any
 import timm
 from safetensors import SafetensorError
 
+from ..core.errors import RoadsceneError
 from . import transformers_swin
-from .errors import RoadsceneError
 from .hub import WEIGHTS, backbone_file
 from .manifest import Architecture
 from .network import SceneNet, empty_swin

@@ -8,14 +8,14 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from ..core.errors import RoadsceneError
+from ..core.storage import DamagedError, write_atomic
 from . import manifest as files
 from .backbone import new_network
-from .errors import RoadsceneError
 from .features import PackedFeatures
 from .hub import FOLDER_VARIABLE
 from .manifest import Manifest, ModelFolder
 from .network import SceneNet, Tip
-from .storage import DamagedError, write_atomic
 
 
 def save_weights(module: nn.Module, path: Path) -> None:

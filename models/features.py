@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.numpy import load_file, save
 
-from .storage import write_atomic
+from ..core.storage import write_atomic
 
 
 class PackedFeatures(NamedTuple):

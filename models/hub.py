@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from .errors import RoadsceneError
+from ..core.errors import RoadsceneError
 
 FOLDER_VARIABLE = "ROADSCENE_BACKBONE_DIR"
 WEIGHTS = "model.safetensors"

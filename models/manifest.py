@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from .errors import RoadsceneError
+from ..core.errors import RoadsceneError
+from ..core.storage import DamagedError, fingerprint, read_record, sha256_of, write_record
 from .schema import Schema, canonical
-from .storage import DamagedError, fingerprint, read_record, sha256_of, write_record
 
 FORMAT = 1
 MANIFEST = "model.json"

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import msgspec
 
-from .errors import RoadsceneError
+from ..core.errors import RoadsceneError
 
 NO_LABEL = -1
 

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from .errors import RoadsceneError
+from ..core.errors import RoadsceneError
+from ..core.storage import MAX_RECORD_BYTES
 from .hub import WEIGHTS, backbone_file
 from .manifest import MANIFEST, Architecture
-from .storage import MAX_RECORD_BYTES
 
 CONFIG = "config.json"
 

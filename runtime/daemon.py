@@ -8,28 +8,29 @@ from contextlib import ExitStack
 import numpy as np
 import zmq
 
-from ..models.errors import NewProcessNeededError
-from .backends.choice import refuse_unknown
+from ..core.errors import NewProcessNeededError
+from ..core.threads import Loop, background
+from ..engines.choice import refuse_unknown
+from .buffer.recorder import Recorder
 from .capture.camera import Camera
 from .capture.live import LiveFeed
 from .capture.playback import Playback
 from .capture.problems import Problem
 from .capture.sources import Read, Source, cameras_of, frames
-from .channel import Channel
-from .control import ControlServer, Parts
-from .learning.install import install
-from .learning.learner import Learner
-from .learning.recorder import Recorder
-from .learning.schedule import Schedule
-from .live_model import LiveModel
+from .control.server import ControlServer, Parts
 from .messages import Status, View
-from .publisher import Publisher
-from .service import notify, serving_metrics
+from .publish.channel import Channel
+from .publish.metrics import serving_metrics
+from .publish.publisher import Publisher
+from .publish.sockets import Curve
+from .publish.systemd import notify
 from .settings import DaemonSettings
-from .sockets import Curve
 from .state import State
-from .threads import Loop, background
 from .troubles import Troubles
+from .updates.learner import Learner
+from .updates.schedule import Schedule
+from .versions.install import install
+from .versions.live_model import LiveModel
 
 log = logging.getLogger(__name__)
 

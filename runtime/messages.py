@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, json, structs
 
+from ..data.trials import Trial
+
 VERSION = 1
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5556"
 
@@ -46,25 +48,6 @@ class Frame(Header, kw_only=True):
     """Topic `frame/CAMERA`."""
 
     attributes: dict[str, Reading]
-
-
-class Change(Struct):
-    """A score before and after an update, as fractions."""
-
-    before: float
-    after: float
-    count: int
-
-
-class Trial(Struct):
-    """One candidate of an update, as the gate saw it."""
-
-    strength: float
-    new: dict[str, Change]  # accuracy on held-out new frames, against the version in use
-    earlier: dict[str, Change]  # accuracy on the held-out frames of earlier updates, against the factory model
-    retention: dict[str, Change]  # accuracy on the retention set, against the factory model
-    probe_shift: dict[str, float]  # for the attributes that the retention set cannot judge
-    objections: list[str]  # none means that it passed
 
 
 class Outcome(Struct, kw_only=True):

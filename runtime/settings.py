@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from ..models.errors import RoadsceneError
+from ..core.errors import RoadsceneError
+from ..core.settings import Count, Fraction, NonNegative, Positive, Settings, Whole
 from ..models.schema import canonical
-from ..models.settings import Count, Fraction, NonNegative, Positive, Settings, Whole
 from .messages import DEFAULT_ENDPOINT
 
 _UNITS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}

@@ -9,12 +9,12 @@ from typing import Annotated
 
 import msgspec
 
-from ..models.errors import RoadsceneError
-from ..models.storage import DamagedError, read_mirrored, write_mirrored
+from ..core.errors import RoadsceneError
+from ..core.storage import DamagedError, read_mirrored, write_mirrored
+from .buffer.buffer import Buffer
 from .client.commands import CONTROL_SOCKET, default_state, is_running
-from .learning.buffer import Buffer
-from .learning.versions import Versions
 from .settings import BufferSettings, DaemonSettings, UpdateSettings
+from .versions.line import Versions
 
 FORMAT = 1
 

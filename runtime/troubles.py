@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ..models.errors import NewProcessNeededError, RoadsceneError
+from ..core.errors import NewProcessNeededError, RoadsceneError
 
 Announce = Callable[[str, dict[str, object]], None]
 

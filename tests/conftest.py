@@ -11,11 +11,11 @@ from filelock import FileLock
 from hypothesis import settings
 from support import ROOT, SYSTEM_PYTHON, TINY, Daemon, NetworkCamera, drive, has_gstreamer, make_table, write_clip
 
+from roadscene.export.command import export
 from roadscene.models.checkpoint import save_checkpoint
 from roadscene.models.manifest import ModelFolder
 from roadscene.models.network import SceneNet
 from roadscene.models.schema import Schema
-from roadscene.runtime.deploy import export
 from roadscene.train.refine import refine
 from roadscene.train.settings import RefineSettings, TrainSettings
 

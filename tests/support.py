@@ -17,9 +17,9 @@ import cv2
 import numpy as np
 import zmq
 
+from roadscene.data.tables import write_table
 from roadscene.models.manifest import Architecture
 from roadscene.runtime.client import Control
-from roadscene.train.tables import write_table
 
 TINY = Architecture("tiny", size=64, window=4, width=16, depths=(2, 2, 2, 2), heads=(1, 2, 2, 4))
 COLOURS = {"red": (40, 40, 170), "green": (40, 170, 40), "blue": (170, 40, 40), "teal": (175, 115, 20)}

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..data.metrics import uncertainty
 from ..models.network import SceneNet
 from . import selection
 from .equations import ranking_loss
@@ -38,7 +39,7 @@ def select(
     if selector == "learning_loss":
         expected = _predicted_losses(labelled, torch.from_numpy(learned.losses), embeddings, seed)
         return expected.argsort(descending=True)[:budget].numpy()
-    doubt = selection.uncertainty(network.schema, network.tip.probabilities(logits).numpy())
+    doubt = uncertainty(network.schema, network.tip.probabilities(logits).numpy())
     wanted = predict(network, targets).embeddings.numpy()
     return selection.near_and_unsure(embeddings.numpy(), doubt, wanted, labelled.numpy(), budget)
 

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from ..core.progress import track
+from ..core.storage import fingerprint
+from ..data.images import read_image
 from ..models.checkpoint import weights_digest
 from ..models.network import SceneNet
-from ..models.prepare import prepare, read_image
-from ..models.storage import fingerprint
+from ..models.prepare import prepare
 from . import machine
-from .progress import track
 
 MAX_ROTATION_DEGREES = 8
 SMALLEST_CROP = 0.75  # of each side

@@ -10,21 +10,21 @@ import msgspec
 import numpy as np
 import torch
 
+from ..core.errors import RoadsceneError
+from ..core.storage import fingerprint, remove
+from ..data.examples import Example, check_examples, classes_in, label_matrix
+from ..data.metrics import accuracies
 from ..models.backbone import new_network
 from ..models.checkpoint import load_network, load_probes, save_checkpoint, weights_digest
-from ..models.errors import RoadsceneError
 from ..models.manifest import MANIFEST, ModelFolder, refuse_occupied
 from ..models.network import SceneNet
 from ..models.schema import Schema
-from ..models.storage import fingerprint, remove
 from ..models.transformers_swin import is_transformers_swin
 from . import machine
 from .calibration import calibrate
-from .data import Example, check_examples, classes_in, label_matrix
 from .inputs import FeatureCache, Frames, Inputs
 from .journal import Journal, plot_curves
 from .loop import predict
-from .metrics import accuracies
 from .probes import make_probes
 from .settings import TrainSettings
 

@@ -10,8 +10,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ..models.errors import RoadsceneError
-from ..models.storage import atomic
+from ..core.errors import RoadsceneError
+from ..core.storage import atomic
 from . import machine
 from .loop import Trainer
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..data.splits import training_splits
 from ..models.network import Output, SceneNet
 from ..models.schema import NO_LABEL
 from . import equations, machine
@@ -16,7 +17,6 @@ from .job import Job, Labelled, validate
 from .journal import Journal
 from .loop import Pass, Trainer, seed_for, shuffled
 from .settings import TrainSettings
-from .splits import training_splits
 
 _DISTILLED_STAGES = {"none": 0, "last": 1, "all": 4}
 

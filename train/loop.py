@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..models.errors import RoadsceneError
+from ..core.errors import RoadsceneError
+from ..core.progress import track
 from ..models.network import Output
 from . import machine
 from .equations import learning_rate, trunk_rate_share
 from .inputs import Inputs, batches, in_batches
-from .progress import track
 
 MAX_GRADIENT_NORM = 5.0
 _INFERENCE_BATCH = {"cpu": 16, "cuda": 128}

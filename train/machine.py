@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import distributed
 
-from ..models.errors import RoadsceneError
+from ..core.errors import RoadsceneError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

@@ -13,21 +13,21 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from ..models.errors import RoadsceneError
+from ..core.errors import RoadsceneError
+from ..data.examples import Example, check_examples, read_examples, read_unlabelled
+from ..data.guesses import write_guesses
+from ..data.splits import Splits, carved, training_splits
+from ..data.tables import write_table
 from ..models.network import SceneNet
 from ..models.schema import Schema
 from . import machine
 from .cal import Learned, select
-from .data import Example, check_examples, read_examples, read_unlabelled
-from .guesses import write_guesses
 from .inputs import InMemory
 from .job import Job
 from .loop import predict, seed_for
 from .multitask import fine_tune
 from .selection import MAX_TARGETS
 from .settings import TrainSettings
-from .splits import Splits, carved, training_splits
-from .tables import write_table
 
 log = logging.getLogger(__name__)
 

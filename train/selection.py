@@ -5,8 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..models.schema import Schema
-
 MAX_TARGETS = 512
 SHORTLIST = 8  # budgets' worth of near images that `mixed` chooses among
 _CHUNK = 8192
@@ -67,12 +65,6 @@ def near_and_unsure(
     """Of the images near the targets, those that the model is least sure of and that differ from each other."""
     near = nearest_to_targets(pool, targets, max(SHORTLIST * budget, 2 * len(targets)))  # no target goes unserved
     return near[core_set(pool[near], labelled, budget, doubt[near] + 1e-6)]
-
-
-def uncertainty(schema: Schema, probs: np.ndarray) -> np.ndarray:
-    """From 0 to 1 for each image: one less the lead of the first class over the second, averaged over attributes."""
-    leaders = [np.sort(probs[:, columns], 1)[:, -2:] for columns in schema.columns.values()]
-    return np.mean([1 - (pair[:, 1] - pair[:, 0]) for pair in leaders], 0)
 
 
 def _distances(pool: np.ndarray, points: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:

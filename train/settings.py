@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ..models.settings import Count, Fraction, NonNegative, Positive, Settings, Whole
+from ..core.settings import Count, Fraction, NonNegative, Positive, Settings, Whole
 
 SWIN_B = "swin_base_patch4_window7_224.ms_in22k"
 

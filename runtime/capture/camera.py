@@ -7,7 +7,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from ...models.errors import RoadsceneError
+from ...core.errors import RoadsceneError
 from ..settings import DaemonSettings
 from . import problems
 from .mount import Mount

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from ...models.processes import module_command
+from ...core.processes import module_command
 from . import problems
 from .camera import Camera
 from .problems import Problem

@@ -5,7 +5,8 @@ import math
 import cv2
 import numpy as np
 
-from ...models.prepare import prepare, to_jpeg
+from ...data.images import to_jpeg
+from ...models.prepare import prepare
 from ..settings import MountSettings
 
 PREVIEW_WIDTH = 720

@@ -5,7 +5,7 @@ import time
 
 import cv2
 
-from ...models.errors import RoadsceneError
+from ...core.errors import RoadsceneError
 from .camera import Camera
 from .sources import Read
 

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 
 import msgspec
 
-from ...models.processes import die_with_parent
+from ...core.processes import die_with_parent
 from ..settings import MountSettings
 from . import problems
 from .mount import Mount

@@ -2,28 +2,25 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import cv2
-import numpy as np
 
-from ...models import drive
-from ...models.errors import RoadsceneError
-from ...models.prepare import images_in, is_image, read_image
+from ...core.errors import RoadsceneError
+from ...data import rendered_drive
+from ...data.images import images_in, is_image, read_image
+from ...data.videos import Frames, video_frames
 from ...models.schema import canonical
 from ..settings import DaemonSettings
 
 log = logging.getLogger(__name__)
 
-VIDEO_SUFFIXES = frozenset({".avi", ".h264", ".m4v", ".mjpeg", ".mkv", ".mov", ".mp4", ".mpg", ".ts", ".webm", ".wmv"})
 RENDERED = "rendered:"
 MAX_CAMERAS = 16
-_SHORTEST_S, _USUAL_S, _LONGEST_S = 1 / 250, 1 / 30, 5.0  # between a recording's frames
 
 Kind = Literal["index", "device", "url", "gstreamer", "video", "images", "rendered"]
-Frames = Iterator[tuple[np.ndarray, float]]  # each image, and the seconds from the one before it
 
 
 class Source(NamedTuple):
@@ -76,30 +73,10 @@ def frames(source: Source, folder_fps: float) -> Frames:
         return video_frames(Path(source.address))
     if source.kind == "images":
         return _image_frames(Path(source.address), 1 / folder_fps)
-    return ((drive.render(n / drive.FPS), 1 / drive.FPS) for n in range(int(drive.DURATION_S * drive.FPS)))
-
-
-def video_frames(path: Path) -> Frames:
-    capture = cv2.VideoCapture(str(path.resolve()), cv2.CAP_FFMPEG)
-    try:
-        capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
-        rate, before_s = capture.get(cv2.CAP_PROP_FPS), None
-        while (read := capture.read())[0]:
-            at_s = capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
-            yield read[1], frame_interval(0 if before_s is None else at_s - before_s, rate)
-            before_s = at_s
-        if before_s is None:
-            raise RoadsceneError(f"{path} is damaged, or is not a video or an image that OpenCV reads")
-    finally:
-        capture.release()
-
-
-def frame_interval(stamped_s: float, rate: float) -> float:
-    """By the timestamps, else by the header's rate: recorders get each of them wrong."""
-    for interval in (stamped_s, 1 / rate if rate > 0 else 0):
-        if _SHORTEST_S <= interval <= _LONGEST_S:
-            return interval
-    return _USUAL_S
+    return (
+        (rendered_drive.render(n / rendered_drive.FPS), 1 / rendered_drive.FPS)
+        for n in range(int(rendered_drive.DURATION_S * rendered_drive.FPS))
+    )
 
 
 def _image_frames(path: Path, interval_s: float) -> Frames:

@@ -1,6 +1,6 @@
 """The Python client. It needs only ZeroMQ and the message types."""
 
-from ...models.errors import RoadsceneError
+from ...core.errors import RoadsceneError
 from ..messages import Labelled, Outcome, Scene, Status
 from .commands import Control
 from .connection import Keys

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 import zmq
 
-from ...models.errors import RoadsceneError
+from ...core.errors import RoadsceneError
 from .. import messages
 from ..messages import Labelled, Outcome, Status
 from .connection import Keys, connect, milliseconds

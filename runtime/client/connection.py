@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import zmq
 
-from ...models.errors import RoadsceneError
+from ...core.errors import RoadsceneError
 from ..messages import DEFAULT_ENDPOINT, payload
 
 SILENCE_S = 3.0  # a daemon sends its status every second

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Generator, Iterator, Sequence
 import msgspec
 import zmq
 
-from ...models.errors import RoadsceneError
+from ...core.errors import RoadsceneError
 from ...models.schema import canonical
 from ..messages import DEFAULT_ENDPOINT, Scene
 from .connection import Keys, Subscription, milliseconds

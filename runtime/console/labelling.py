@@ -5,12 +5,12 @@ from typing import Protocol
 
 import msgspec
 
-from ...models.errors import RoadsceneError
-from ...models.prepare import from_png, read_image, to_jpeg
+from ...core.errors import RoadsceneError
+from ...data.guesses import read_guesses
+from ...data.images import from_png, read_image, to_jpeg
+from ...data.tables import read_table, write_table
 from ...models.schema import Schema, canonical
-from ...train.guesses import read_guesses
-from ...train.tables import read_table, write_table
-from ..learning.exchange import queue
+from ..buffer.exchange import queue
 from ..state import State
 
 ORIGIN = "console"

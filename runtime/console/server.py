@@ -18,7 +18,7 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from ...models.errors import RoadsceneError
+from ...core.errors import RoadsceneError
 from ..troubles import SURVIVABLE
 from .guard import HEADERS, Guard
 from .labelling import Labelling

@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager
 
 import msgspec
 
-from ...models.errors import RoadsceneError
+from ...core.errors import RoadsceneError
+from ...core.threads import background
 from ..client import Control
-from ..commands import Commands
+from ..control.commands import Commands
 from ..messages import View, ViewRequest
 from ..state import State
-from ..threads import background
 
 TIMELINE_S = 300
 SAMPLE_EVERY_S = 0.5

@@ -1,0 +1,1 @@
+"""Errors, files, locks, settings, processes and progress. Nothing here knows about scenes."""

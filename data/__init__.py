@@ -1,0 +1,1 @@
+"""Label tables, splits, images, videos, the rendered drive and metrics."""

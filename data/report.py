@@ -1,0 +1,46 @@
+"""One self-contained HTML page on how a model did."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jinja2 import Environment
+
+from ..core.storage import write_atomic
+from ..models.schema import Schema
+from .examples import Example, label_matrix
+from .images import read_image, to_jpeg
+from .metrics import Scores
+
+MISTAKES_SHOWN = 8
+_PICTURE_WIDTH = 320
+
+
+class Mistake(NamedTuple):
+    jpeg: str  # base64
+    name: str
+    truth: str
+    guess: str
+    confidence: float
+
+
+def write_report(
+    path: Path, title: str, schema: Schema, examples: Sequence[Example], probs: np.ndarray, scores: dict[str, Scores]
+) -> None:
+    mistakes = {}
+    for (name, columns), truth in zip(schema.columns.items(), label_matrix(examples, schema).T):
+        guess, confidence, classes = probs[:, columns].argmax(1), probs[:, columns].max(1), schema.attributes[name]
+        wrong = np.flatnonzero((truth >= 0) & (guess != truth))
+        mistakes[name] = [
+            Mistake(_jpeg(examples[i].path), examples[i].path.name, classes[truth[i]], classes[guess[i]], confidence[i])
+            for i in wrong[np.argsort(-confidence[wrong])[:MISTAKES_SHOWN]]
+        ]
+    template = Environment(autoescape=True).from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
+    page = template.render(title=title, classes=schema.attributes, scores=scores, mistakes=mistakes)
+    write_atomic(path, page.encode(errors="replace"))
+
+
+def _jpeg(path: Path) -> str:
+    return base64.b64encode(to_jpeg(read_image(path), _PICTURE_WIDTH)).decode()

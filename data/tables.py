@@ -1,0 +1,64 @@
+"""Label tables (CSV) as people save them."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from ..core.errors import RoadsceneError
+from ..core.storage import write_atomic
+from ..models.schema import canonical
+
+MAX_TABLE_BYTES = 256 << 20
+_HEADER_WITHIN_LINES = 50
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def read_text(path: Path, limit_bytes: int) -> str:
+    if path.stat().st_size > limit_bytes:
+        raise RoadsceneError(f"{path} is over the limit of {limit_bytes >> 20} MiB; split it")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RoadsceneError(f"{path} is not UTF-8 text (byte {error.start}); save it as CSV UTF-8") from error
+
+
+def read_table(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's line number, and its cells by canonical column name."""
+    lines = read_text(path, MAX_TABLE_BYTES).split("\n")
+    try:
+        start, delimiter = _find_header(lines, path)
+        rows = csv.reader((f"{line}\n" for line in lines[start:]), delimiter=delimiter, skipinitialspace=True)
+        header = [canonical(cell) for cell in next(rows)]
+        if repeated := [name for name in header if name and header.count(name) > 1]:
+            raise RoadsceneError(f"{path} has two columns named {repeated[0]!r}; remove or rename one")
+        for row in rows:
+            cells = [_unescaped(cell.strip()) for cell in row]
+            if any(cells[len(header) :]):
+                raise RoadsceneError(f"{path} row {start + rows.line_num}: more cells than the header has columns")
+            named = {name: cell for name, cell in zip(header, cells + [""] * len(header)) if name}
+            if any(named.values()):
+                yield start + rows.line_num, named
+    except csv.Error as error:
+        raise RoadsceneError(f"{path} is not a CSV table: {error}") from error
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A cell that a spreadsheet would run as a formula gets an apostrophe, which `read_table` takes off."""
+    text = io.StringIO()
+    for row in [header, *rows]:
+        csv.writer(text).writerow(f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell for cell in row)
+    write_atomic(path, text.getvalue().encode("utf-8-sig"))
+
+
+def _unescaped(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
+
+
+def _find_header(lines: list[str], path: Path) -> tuple[int, str]:
+    for number, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if "path" in map(canonical, cells):
+                return number, delimiter
+    raise RoadsceneError(f"{path} has no header with a `path` column in its first {_HEADER_WITHIN_LINES} lines")

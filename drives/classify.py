@@ -1,0 +1,92 @@
+"""A model on files, at full speed: what `classify`, `eval` and `export` run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from ..core.errors import RoadsceneError
+from ..data.images import files_in, is_image, read_image
+from ..data.videos import VIDEO_SUFFIXES, video_frames
+from ..engines.backend import Stage
+from ..engines.batches import BATCH, read_ahead
+from ..engines.choice import open_backend
+from ..models.manifest import ModelFolder
+from ..models.prepare import prepare
+
+
+class Classifier(NamedTuple):
+    model: ModelFolder
+    run: Stage  # prepared frames to probabilities
+    description: str
+
+
+class Result(NamedTuple):
+    path: Path
+    frame: int
+    seconds: float  # from the start of its video
+    interval_s: float  # since the frame before; 0 for a still image
+    image: np.ndarray | None
+    probs: dict[str, dict[str, float]]
+
+
+def open_classifier(model: ModelFolder, backend: str, tip: ModelFolder | None = None) -> Classifier:
+    """A bundle runs on a back end. A checkpoint has no graphs, and runs in torch."""
+    if model.manifest.kind == "bundle":
+        chosen, last = open_backend(backend, model, cameras=BATCH)
+        last = chosen.load_tip(tip) if tip and tip is not model else last
+        return Classifier(model, lambda frames: last(chosen.trunk(frames)), str(chosen))
+    if backend != "auto":
+        raise RoadsceneError(f"--backend needs a bundle; make one with `roadscene export {model.path} --out DIR`")
+
+    from ..models.checkpoint import load_network
+    from ..train.inputs import InMemory
+    from ..train.loop import predict
+
+    network = load_network(model)
+    return Classifier(model, lambda x: network.tip.probabilities(predict(network, InMemory(x)).logits).numpy(), "torch")
+
+
+def classify(
+    classifier: Classifier, files: Sequence[Path], skip: Callable[[RoadsceneError], None], keep_images: bool = False
+) -> Iterator[Result]:
+    """A file that cannot be read goes to `skip`, and the rest go on."""
+    schema, size = classifier.model.schema, classifier.model.architecture.size
+
+    def frames() -> Iterator[tuple[Result, np.ndarray]]:
+        for file in files:
+            try:
+                images, seconds = [(read_image(file), 0.0)] if is_image(file) else video_frames(file), 0.0
+                for number, (image, interval_s) in enumerate(images):
+                    seconds += interval_s * bool(number)
+                    yield (
+                        Result(file, number, seconds, interval_s, image if keep_images else None, {}),
+                        prepare(image, size),
+                    )
+            except RoadsceneError as error:
+                skip(error)
+
+    for batch in read_ahead(frames()):
+        probs = classifier.run(np.stack([frame for _, frame in batch])).tolist()
+        yield from (result._replace(probs=schema.named(row)) for (result, _), row in zip(batch, probs))
+
+
+def count_frames(files: Sequence[Path]) -> int:
+    """By the videos' headers, which may be wrong."""
+    return sum(1 if is_image(f) else max(int(cv2.VideoCapture(str(f)).get(cv2.CAP_PROP_FRAME_COUNT)), 1) for f in files)
+
+
+def media_in(paths: Sequence[Path]) -> list[Path]:
+    files = []
+    for path in paths:
+        if not path.exists():
+            raise RoadsceneError(f"{path} does not exist; give an image, a video or a folder")
+        found = [path]
+        if path.is_dir():
+            found = [file for file in files_in(path) if is_image(file) or file.suffix.lower() in VIDEO_SUFFIXES]
+        if not found:
+            raise RoadsceneError(f"{path} holds no images or videos")
+        files += found
+    return files

@@ -1,0 +1,57 @@
+"""Opening the back end that was asked for, or choosing one."""
+
+import logging
+
+import msgspec
+
+from ..core.errors import RoadsceneError
+from ..core.storage import DamagedError
+from ..models.manifest import ModelFolder
+from . import gpu
+from .backend import GPU_NAMES, NAMES, Backend, Stage
+from .cache import recall
+from .engine import UnavailableError
+
+log = logging.getLogger(__name__)
+
+
+def open_backend(name: str, bundle: ModelFolder, *, cameras: int = 1, threads: int = 0) -> tuple[Backend, Stage]:
+    """The named back end or a refusal, with the bundle's tip. `auto` is the best that passes its checks here."""
+    refuse_unknown(name)
+    if name != "auto":
+        backend = Backend(name, bundle, cameras=cameras, threads=threads)
+        return backend, backend.load_tip(bundle)
+
+    timings = msgspec.json.decode(recall(*timings_key(bundle)) or b"{}", type=dict[str, float])
+    has_gpu = gpu.has_gpu()
+    refusals: dict[str, str] = {}
+    for candidate in by_preference(timings, has_gpu):
+        try:
+            backend, tip = open_backend(candidate, bundle, cameras=cameras, threads=threads)
+        except DamagedError:
+            raise
+        except RoadsceneError as error:
+            log.log(logging.DEBUG if isinstance(error, UnavailableError) else logging.WARNING, "%s", error)
+            refusals[candidate] = str(error)
+            continue
+        if has_gpu and candidate not in GPU_NAMES:
+            reasons = "; ".join(refusals[refused] for refused in GPU_NAMES)
+            backend.unused_gpu = f"this machine has a GPU, but the model runs on its CPU: {reasons}"
+        return backend, tip
+    reasons = "; ".join(refusals.values())
+    raise RoadsceneError(f"no back end runs this model; install the `cpu` or `gpu` extra ({reasons})")
+
+
+def by_preference(timings: dict[str, float], has_gpu: bool) -> list[str]:
+    """Those on the GPU, then those on the CPU. Within each, the fastest that `export` timed here, then the rest."""
+    names = [name for name in NAMES if has_gpu or name != "fused"]  # which imports torch to look for a GPU
+    return sorted(names, key=lambda name: (name not in GPU_NAMES, timings.get(name, float("inf"))))
+
+
+def refuse_unknown(name: str) -> None:
+    if name != "auto" and name not in NAMES:
+        raise RoadsceneError(f"unknown back end {name!r}; use auto or one of: {', '.join(NAMES)}")
+
+
+def timings_key(bundle: ModelFolder) -> tuple[object, ...]:
+    return "latency", bundle.architecture, bundle.manifest.int8_loss

@@ -1,0 +1,79 @@
+"""`roadscene export`: a bundle, qualified and timed on this machine's back ends."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from ..core.errors import RoadsceneError
+from ..core.storage import atomic
+from ..data.examples import Example, label_matrix, labelled_for, merged, read_for
+from ..data.images import read_image
+from ..data.metrics import accuracies
+from ..engines.backend import CPU_NAMES, MAX_INT8_LOSS, Backend, Stage
+from ..engines.batches import run_on_images
+from ..engines.choice import open_backend
+from ..engines.timing import rank_backends, runnable
+from ..models import manifest as files
+from ..models.features import PackedFeatures
+from ..models.manifest import ModelFolder
+from ..models.prepare import prepare
+from .bundle import measure_ranges, with_int8, write_bundle
+
+log = logging.getLogger(__name__)
+
+FEWEST_CHECK_LABELS = 100  # for each attribute
+MAX_RETENTION_IMAGES = 10_000
+_RANGE_IMAGES = 64
+
+
+def export(model: ModelFolder, out: Path, retention: Sequence[Path] = (), check: Sequence[Path] = ()) -> None:
+    kept, checks = _every_row(model, retention), _every_row(model, check)
+    if len(kept) > MAX_RETENTION_IMAGES:
+        raise RoadsceneError(f"a retention set holds at most {MAX_RETENTION_IMAGES} images; give a sample")
+    with atomic(out.resolve()) as partial:
+        bundle = write_bundle(model, partial)
+        if checks:
+            bundle = _qualify_int8(bundle, checks)
+        if kept:
+            _add_retention(bundle, kept)
+        rank_backends(bundle)
+    log.info("wrote the bundle %s", out)
+
+
+def _every_row(model: ModelFolder, data: Sequence[Path]) -> list[Example]:
+    return merged(e for path in data for e in labelled_for(model.schema, read_for(model.schema, path), path))
+
+
+def _qualify_int8(bundle: ModelFolder, examples: list[Example]) -> ModelFolder:
+    schema, size = bundle.schema, bundle.architecture.size
+    paths, labels = [example.path for example in examples], label_matrix(examples, schema)
+    if thin := [name for name, count in zip(schema.attributes, (labels >= 0).sum(0)) if count < FEWEST_CHECK_LABELS]:
+        log.warning("INT8 was not checked: --check has under %d labels for %s", FEWEST_CHECK_LABELS, ", ".join(thin))
+        return bundle
+
+    def accuracy(backend: Backend, tip: Stage) -> np.ndarray:
+        probs = run_on_images(lambda frames: tip(backend.trunk(frames)), paths, size, str(backend))
+        return np.array(list(accuracies(schema, probs, labels).values()))
+
+    fitting = [example.path for example in examples if example.split != "test"] or paths
+    rows = np.random.default_rng(0).permutation(len(fitting))[:_RANGE_IMAGES]
+    sample = (prepare(read_image(fitting[row]), size) for row in rows)
+    bundle = with_int8(bundle, measure_ranges(bundle, sample), {})
+    exact = accuracy(*next(runnable(bundle, CPU_NAMES)))
+    on_trial = ModelFolder.seal(bundle.path, replace(bundle.manifest, int8_loss=dict.fromkeys(CPU_NAMES, 0.0)), [])
+    losses = {}
+    for backend, tip in runnable(on_trial, CPU_NAMES):
+        losses[backend.name] = loss = round(100 * float((exact - accuracy(backend, tip)).max()), 3)
+        verdict = "qualified" if loss <= MAX_INT8_LOSS else f"over the limit of {MAX_INT8_LOSS}, so it stays in FP32"
+        log.info("INT8 on %s loses at most %.2f points on %d images: %s", backend.name, loss, len(paths), verdict)
+    return ModelFolder.seal(bundle.path, replace(bundle.manifest, int8_loss=losses), [])
+
+
+def _add_retention(bundle: ModelFolder, examples: list[Example]) -> None:
+    trunk, paths = open_backend("auto", bundle)[0].trunk, [example.path for example in examples]
+    features = run_on_images(lambda x: trunk(x).astype(np.float16), paths, bundle.architecture.size, "retention set")
+    PackedFeatures.pack(features, label_matrix(examples, bundle.schema)).save(bundle.path / files.RETENTION)
+    ModelFolder.seal(bundle.path, bundle.manifest, [files.RETENTION])

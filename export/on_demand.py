@@ -1,0 +1,43 @@
+"""Getting a bundle from any MODEL, without bringing torch into this process."""
+
+import logging
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+from ..core.errors import RoadsceneError
+from ..core.storage import DamagedError, fingerprint, remove
+from ..engines.cache import cache_folder
+from ..models.manifest import STARTER, ModelFolder
+
+log = logging.getLogger(__name__)
+
+ROADSCENE = [sys.executable, "-m", "roadscene"]
+
+
+def export_in_child(model: ModelFolder, out: Path) -> ModelFolder:
+    log.info("exporting %s for this machine, once", "the starter" if model.path == STARTER else model.path)
+    command = [*ROADSCENE, "export", str(model.path.resolve()), "--out", str(out.resolve())]
+    # From the root folder, so that no `roadscene` folder in the user's own is imported in the package's place.
+    child = subprocess.run(command, capture_output=True, text=True, cwd=os.sep, stdin=subprocess.DEVNULL)
+    if child.returncode:
+        last = child.stderr.strip().rpartition("\n")[2].removeprefix("error: ")
+        raise RoadsceneError(last or f"the export was killed by signal {-child.returncode}")
+    return ModelFolder(out)
+
+
+def ready(model: ModelFolder) -> ModelFolder:
+    """The starter's bundle, from the user's cache. Any other model as it is."""
+    if model.path != STARTER:
+        return model
+    out = cache_folder() / f"starter-{fingerprint(model.manifest)[:12]}"
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(out.with_suffix(".lock")):
+        try:
+            return ModelFolder(out).verified()
+        except DamagedError:
+            remove(out)
+            return export_in_child(model, out)

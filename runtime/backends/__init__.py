@@ -1,1 +1,0 @@
-"""The libraries that run a bundle, behind one interface."""

@@ -1,0 +1,1 @@
+"""The frames that the vehicle keeps, and their labels."""

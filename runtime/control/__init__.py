@@ -1,0 +1,1 @@
+"""Commands to a daemon or to its state folder."""

@@ -1,1 +1,0 @@
-"""Learning on the vehicle: buffer, schedule, update, gate and versions."""

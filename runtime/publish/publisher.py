@@ -1,0 +1,69 @@
+"""The four topics."""
+
+import logging
+import threading
+import time
+import uuid
+from collections import deque
+
+import zmq
+
+from ..messages import Event, Frame, Reading, Status, encode, scenes_of
+from .sockets import Curve, bind, open_socket, socket_file
+
+log = logging.getLogger(__name__)
+
+_WARNINGS = {"camera_lost", "trouble", "buffer_replaced", "factory_restored", "rollback"}
+
+
+class Publisher:
+    """`event` may be called from any thread. The rest belongs to the frame loop."""
+
+    def __init__(self, context: zmq.Context, endpoint: str, curve: Curve | None, wake: threading.Event) -> None:
+        self.socket = open_socket(context, zmq.PUB)
+        if curve:
+            curve.protect(self.socket)
+        bind(self.socket, endpoint)
+        if path := socket_file(endpoint):
+            path.chmod(0o666)  # as with TCP on loopback, every user may read labels; its folder can narrow that
+        self.endpoint = self.socket.get_string(zmq.LAST_ENDPOINT)
+        self.run = uuid.uuid4().hex[:12]
+        self.newest: dict[str, Frame] = {}
+        self._wake = wake
+        self._events: deque[Event] = deque(maxlen=1000)
+
+    def frame(
+        self, camera: str, seq: int, captured_ns: int, model: str, readings: dict[str, Reading], fault: str | None
+    ) -> float:
+        """Sends the camera's `scene` topics and its `frame` topic. Returns the latency in milliseconds."""
+        latency_ms = (time.monotonic_ns() - captured_ns) / 1e6
+        frame = Frame(
+            run=self.run,
+            camera=camera,
+            seq=seq,
+            captured_ns=captured_ns,
+            time=round(time.time() - latency_ms / 1e3, 6),
+            latency_ms=round(latency_ms, 3),
+            model=model,
+            valid=fault is None,
+            reason=fault,
+            attributes=readings,
+        )
+        for scene in scenes_of(frame):
+            self.socket.send(encode(f"scene/{camera}/{scene.attribute}", scene))
+        self.socket.send(encode(f"frame/{camera}", frame))
+        self.newest[camera] = frame
+        return latency_ms
+
+    def status(self, status: Status) -> None:
+        self.socket.send(encode("status", status))
+
+    def event(self, kind: str, detail: dict[str, object]) -> None:
+        told = ", ".join(str(detail[key]) for key in ("camera", "part", "version", "reason") if key in detail)
+        log.log(logging.WARNING if kind in _WARNINGS else logging.INFO, "%s: %s", kind.replace("_", " "), told)
+        self._events.append(Event(kind, time.time(), detail))
+        self._wake.set()
+
+    def send_events(self) -> None:
+        while self._events:
+            self.socket.send(encode("event", self._events.popleft()))

@@ -1,0 +1,1 @@
+"""When an update runs, and the process that runs it."""

@@ -1,0 +1,1 @@
+"""The model versions in a state folder, and the one in use."""

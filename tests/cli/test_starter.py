@@ -1,0 +1,73 @@
+"""The shipped starter, as a new user meets it: installed outside the checkout, and through the docs' examples."""
+
+import re
+import shlex
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from support import ROOT, roadscene, until
+
+from roadscene.engines.backend import MAX_INT8_LOSS
+from roadscene.models.manifest import STARTER, ModelFolder
+from roadscene.runtime.client.commands import default_state, is_running
+
+
+def test_the_starter_is_small_whole_and_qualified_for_int8():
+    starter = ModelFolder(STARTER).verified()
+    assert sum(file.stat().st_size for file in STARTER.iterdir()) <= 20e6
+    assert {"time_of_day", "weather", "scene"} <= starter.schema.attributes.keys()
+    assert max(starter.manifest.int8_loss.values()) <= MAX_INT8_LOSS
+
+
+def test_offline_the_error_says_how_to_point_at_a_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "set ROADSCENE_BACKBONE_DIR" in roadscene("export", "starter", "--out", tmp_path / "b", ok=False).stderr
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_installed_outside_the_checkout_the_demo_runs(way, tmp_path):
+    """The new environment borrows this one's libraries, but not its editable roadscene."""
+    if way == "git" and not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv := tmp_path / "venv"], check=True)
+    if way == "wheel":
+        subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True, capture_output=True)
+    package = next(tmp_path.glob("*.whl")) if way == "wheel" else f"git+{ROOT.as_uri()}"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "-q", "--no-deps", package],
+        check=True,
+    )
+    (site,) = venv.glob("lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    for folder in ("cli", "configs", "core", "data", "drives", "engines", "export", "models", "runtime", "train"):
+        source = {path.relative_to(ROOT) for path in (ROOT / folder).rglob("*.*") if path.suffix != ".pyc"}
+        assert way == "git" or [path for path in source if not (site / "roadscene" / path).exists()] == []
+    shown = subprocess.check_output([venv / "bin/roadscene", "demo"], cwd=tmp_path, text=True)
+    assert "A rendered drive" in shown and re.search("time_of_day=daytime.*time_of_day=night", shown, re.DOTALL)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_examples_in_the_readme_and_on_subscribing_run(tmp_path, default_port):
+    lines = [line for block in blocks("README.md", "sh") for line in block.splitlines() if line.startswith("roadscene")]
+    (run, watch, *rest) = [[sys.executable, "-m", *shlex.split(line, comments=True)] for line in lines]
+    with subprocess.Popen(run, cwd=tmp_path) as daemon:
+        try:
+            with subprocess.Popen(watch, stdout=subprocess.PIPE, text=True, cwd=tmp_path) as watching:
+                first = watching.stdout.readline()
+                watching.kill()
+            assert "weather=" in first and until(lambda: is_running(default_state()))
+            scripts = [
+                [sys.executable, "-c", code] for p in ("README.md", "docs/subscribe.md") for code in blocks(p, "python")
+            ]
+            assert len(rest) >= 3 and len(scripts) >= 3
+            for command in (*rest, *scripts):
+                assert subprocess.check_output(command, cwd=tmp_path, text=True).strip() not in ("", "stale")
+        finally:
+            daemon.terminate()

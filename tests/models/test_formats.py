@@ -1,0 +1,84 @@
+"""What earlier releases stored must open whole, and a folder that is malformed must be refused."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import ROOT, as_json, roadscene
+
+from roadscene.core.errors import RoadsceneError
+from roadscene.engines.choice import open_backend
+from roadscene.models.checkpoint import load_network
+from roadscene.models.manifest import MANIFEST, ModelFolder
+
+ARCHIVES = sorted((ROOT / "tests/formats").glob("*.tar.xz"))
+JSON = st.sampled_from([None, True, 0, -1, 1, 3, 64, 8192, 1e99, "", "x", "../x", [], {}, [1, 1, 1, 1], {"a": []}])
+
+
+def unpacked(archive, folder):
+    subprocess.run(["tar", "-xf", archive, "-C", folder], check=True)
+    return json.loads((folder / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
+def test_stored_formats_open_whole(archive, start):
+    folder, expected = start.folder, unpacked(archive, start.folder)
+    for name in ("checkpoint", "bundle", "state"):
+        line = as_json("classify", folder / "teal.png", "--state" if name == "state" else "--model", folder / name)
+        assert line["probs"]["road"] == pytest.approx(expected[name]["road"], abs=0.1)
+    state = ["--state", folder / "state"]
+    assert as_json("status", *state)["buffer"] == expected["status"]
+    assert len(as_json("buffer", "labels", *state)) == expected["labels"]
+    assert (
+        f"wrote {expected['status']['frames']} frames" in roadscene("buffer", "export", folder / "out", *state).stdout
+    )
+    daemon = start(folder / "teal.png", model=None, options=["--loop"]).ready()
+    assert daemon.frames.first()["model"] == expected["version"] != daemon.control.rollback().version
+
+
+@pytest.mark.parametrize("name", ["state.json", "lines/*/ledger.json", "buffer.sqlite"])
+def test_a_newer_state_is_refused_by_name(name, tmp_path):
+    unpacked(ARCHIVES[0], tmp_path)
+    (file,) = (tmp_path / "state").glob(name)
+    content = file.read_bytes()
+    file.write_bytes(content[:63] + b"\x63" + content[64:] if "sqlite" in name else b'{"format": 99}')
+    assert "has format 99" in roadscene("rollback", "--state", tmp_path / "state", ok=False).stderr
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    unpacked(ARCHIVES[0], folder := tmp_path_factory.mktemp("stored"))
+    shutil.copy(folder / "bundle" / MANIFEST, folder / "whole.json")
+    return folder
+
+
+def places(value, path=()):
+    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    return [place for key, child in children for place in [(*path, key), *places(child, (*path, key))]]
+
+
+@given(st.data())
+def test_any_manifest_works_or_is_refused(stored, data):
+    node = manifest = json.loads((stored / "whole.json").read_text())
+    *parents, key = data.draw(st.sampled_from([place for place in places(manifest) if place[0] != "files"]))
+    for parent in parents:
+        node = node[parent]
+    node[key] = data.draw(JSON)
+    (stored / "bundle" / MANIFEST).write_text(json.dumps(manifest))
+    try:
+        model = ModelFolder(stored / "bundle")
+        open_backend("onnxruntime_cpu", model)
+        assert load_network(model).schema.sizes == [3]
+    except RoadsceneError as error:
+        assert MANIFEST in str(error)
+
+
+def test_a_bundle_cannot_reach_outside_itself_by_a_link(tmp_path):
+    unpacked(ARCHIVES[0], tmp_path)
+    (tmp_path / "bundle/tip.onnx").rename(tmp_path / "outside")
+    (tmp_path / "bundle/tip.onnx").symlink_to("../outside")
+    with pytest.raises(RoadsceneError, match="outside"):
+        ModelFolder(tmp_path / "bundle").verified()

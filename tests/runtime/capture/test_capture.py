@@ -1,0 +1,122 @@
+"""The parts of reading a camera that need no camera."""
+
+import cv2
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import picture, roadscene, until
+
+from roadscene.core.errors import RoadsceneError
+from roadscene.data.images import from_png
+from roadscene.models.prepare import prepare
+from roadscene.runtime.capture.backlog import Backlog
+from roadscene.runtime.capture.mount import Mount
+from roadscene.runtime.capture.sources import Source, parse_sources
+from roadscene.runtime.capture.stream import Stream
+from roadscene.runtime.settings import MountSettings
+from roadscene.runtime.state import State
+
+MS = 10**6
+
+
+@given(st.integers(0, 3), st.sampled_from([None, "horizontal", "vertical"]), st.integers(0, 3), st.integers(5, 8))
+def test_quarter_turns_flips_and_crops_are_numpys(turns, flip, first, last):
+    image = picture(shape=(72, 96))
+    expected = np.rot90(image, -turns)
+    if flip:
+        expected = expected[:, ::-1] if flip == "horizontal" else expected[::-1]
+    height, width = expected.shape[:2]
+    expected = expected[: height * last // 8, width * first // 8 :]
+    mount = Mount(MountSettings(rotate=90 * turns, flip=flip, crop=(first / 8, 0, 1, last / 8)))
+    assert np.array_equal(mount.prepare(image, 64), prepare(np.ascontiguousarray(expected), 64))
+
+
+@given(st.floats(-40, 40))
+def test_a_tilted_horizon_becomes_level_and_no_corner_is_made_up(tilt):
+    rows, columns = np.indices((720, 1280))
+    angle = np.radians(tilt)
+    below_horizon = (rows - 359.5) * np.cos(angle) + (columns - 639.5) * np.sin(angle) > 0
+    image = np.repeat(np.where(below_horizon, 200, 100).astype(np.uint8)[..., None], 3, 2)
+    image[[0, -1]] = image[:, [0, -1]] = 0  # whatever lay outside the picture would repeat this edge
+    frame = Mount(MountSettings(rotate=tilt)).prepare(image, 64)[..., 0]
+    assert (frame[1:30, 1:-1] == 100).all() and (frame[34:-1, 1:-1] == 200).all() and frame.min() > 40
+
+
+def test_each_camera_has_its_own_mount(start, tmp_path):
+    image = picture("red", "none")
+    image[36:] = picture("blue", "none")[36:]
+    cv2.imwrite(str(path := tmp_path / "a.png"), image)
+    config = "[cameras.front]\ncrop = [0, 0, 1, 0.5]\n[cameras.'Rear Left']\nrotate = 180\ncrop = [0, 0, 1, 0.5]"
+    daemon = start(path, f"rear-left={path}", options=["--loop"], config=config).ready()
+    for camera, road in (("front", "red"), ("rear_left", "blue")):
+        assert daemon.frames.first(lambda m, c=camera: m["camera"] == c)["attributes"]["road"]["label"] == road
+    until(lambda: daemon.control.status().buffer.frames == 2)
+    kept = [from_png(State(daemon.state).buffer().picture(frame)) for frame in (1, 2)]
+    assert any(np.array_equal(frame, prepare(image[:36], 64)) for frame in kept)
+
+
+def test_a_mount_that_cannot_be_meant_is_refused(tmp_path):
+    with pytest.raises(msgspec.ValidationError, match="left, top, right, bottom"):
+        msgspec.convert({"crop": [0.5, 0, 0.5, 1]}, MountSettings)
+    (config := tmp_path / "c.toml").write_text("cameras.rear.rotate = 90")
+    assert "the cameras are: front" in roadscene("run", "--source", "0", "--config", config, ok=False).stderr
+
+
+@given(st.lists(st.integers(0, 3000), min_size=1, max_size=50), st.integers(1, 10**15))
+def test_a_frames_age_is_how_long_it_queued_whatever_the_cameras_clock_reads(waits_ms, first_stamp_ns):
+    backlog, now_ns = Backlog(), 0
+    assert backlog.age_ns(now_ns, first_stamp_ns, reader_waited=True) == 0
+    for number, wait_ms in enumerate(waits_ms, 1):
+        arrived_ns = number * 40 * MS
+        now_ns = max(now_ns, arrived_ns + wait_ms * MS)
+        age_ns = backlog.age_ns(now_ns, first_stamp_ns + arrived_ns, reader_waited=False)
+        assert age_ns == pytest.approx(now_ns - arrived_ns, abs=6 * MS)
+
+
+def test_a_camera_whose_timestamps_run_slow_or_start_again_is_not_late():
+    backlog = Backlog()
+    ages = [backlog.age_ns(n * 100 * MS, n * 40 * MS, reader_waited=True) for n in range(1, 100)]
+    assert max(ages) < 100 * MS and backlog.age_ns(100 * 100 * MS, 1, reader_waited=False) == 0
+
+
+def test_without_timestamps_a_frame_is_as_old_as_the_readers_last_wait():
+    backlog = Backlog()
+    ages = [backlog.age_ns(n * 100 * MS, 0, reader_waited=n in (0, 3)) for n in range(5)]
+    assert ages == pytest.approx([0, 100 * MS, 200 * MS, 0, 100 * MS], abs=MS)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "front = rtsp//admin:hunter2@10.0.0.5/live",
+        "my camera=rtsp://admin:hunter2@10.0.0.5/live",
+        "'rtsp://admin:hu@n/ter2 hunter2@10.0.0.5/live'",
+        "rtsp:/admin:hunter2@10.0.0.5/live",
+        "admin:hunter2@10.0.0.5/live",
+        "10.0.0.5/live?user=admin&password=hunter2",
+        "rtspsrc location=rtsp://10.0.0.5 user-pw=hunter2",
+    ],
+)
+def test_a_mistyped_address_is_refused_without_its_password(text):
+    with pytest.raises(RoadsceneError, match=r"no source.*10\.0\.0\.5") as refusal:
+        parse_sources([text])
+    assert "hunter2" not in str(refusal.value) and "ter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("source", [Source("front", "index", "3"), Source("front", "device", "/dev/video3")])
+def test_a_usb_camera_is_asked_for_mjpg(source, monkeypatch):
+    """With a stand-in for OpenCV's capture, since there is no camera to ask."""
+    calls = []
+
+    class Capture:
+        def __init__(self, _, api):
+            calls.append(api)
+
+        def set(self, *setting):
+            calls.append(setting)
+
+    monkeypatch.setattr(cv2, "VideoCapture", Capture)
+    Stream(source, one_thread=True)
+    assert calls == [cv2.CAP_V4L2, (cv2.CAP_PROP_FOURCC, int.from_bytes(b"MJPG", "little"))]

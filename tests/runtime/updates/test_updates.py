@@ -1,0 +1,155 @@
+"""Labels in, update, swap and rollback, through the real daemon and its child process."""
+
+import json
+import time
+from itertools import pairwise
+
+import psutil
+import pytest
+from support import as_json, drive, make_table, roadscene, until, write_clip
+
+from roadscene.data.tables import read_table, write_table
+from roadscene.export.command import export
+from roadscene.models.checkpoint import load_network, load_probes, save_checkpoint
+from roadscene.models.manifest import ModelFolder
+from roadscene.runtime.buffer.exchange import import_data
+from roadscene.runtime.client import RoadsceneError
+from roadscene.runtime.state import State
+from roadscene.runtime.versions.line import Ledger, Version
+
+
+@pytest.fixture(scope="module")
+def wrong(tmp_path_factory):
+    """A sensor that calls red blue."""
+    return make_table(tmp_path_factory.mktemp("wrong"), 100, seed=3, splits=["train"], relabel={"red": "blue"})
+
+
+def child_of(daemon):
+    return until(psutil.Process(daemon.process.pid).children)[0]
+
+
+def test_an_update_is_swapped_in_survives_a_restart_and_is_rolled_back(start, bundle, lesson, table, tmp_path):
+    clip = write_clip(tmp_path / "teal.avi", drive("teal", 30))
+    daemon = start(clip, options=["--loop"]).ready()
+    factory, state = daemon.control.status().model, ["--state", daemon.state]
+    assert daemon.frames.first()["attributes"]["road"]["label"] != "green"
+    assert "imported 100" in roadscene("buffer", "import", lesson, *state).stdout
+    outcome = as_json("update", *state)
+    assert outcome["outcome"] == "promoted" and outcome["version"] != factory, outcome
+    assert daemon.events.first(lambda m: m["kind"] == "update_promoted")["detail"]["trials"]
+    messages = [*daemon.frames.drain(), daemon.frames.first(lambda m: m["attributes"]["road"]["label"] == "green")]
+    assert all(m["valid"] for m in messages) and sum(a["model"] != b["model"] for a, b in pairwise(messages)) == 1
+    before, after = (as_json("eval", *words)["attributes"] for words in ((bundle, table), (table, *state)))
+    assert all(after[name]["accuracy"] > scores["accuracy"] - 0.03 for name, scores in before.items()), (before, after)
+    assert "no frame has been labelled" in daemon.control.update().reason
+    daemon.stop()
+
+    daemon = start(
+        clip, model=None, options=["--loop"], config='update.every = "1s"\nupdate.min_new_labels = 5'
+    ).ready()
+    assert daemon.frames.first()["model"] == outcome["version"]
+    assert as_json("rollback", *state)["version"] == daemon.control.status().model == factory
+    import_data(State(daemon.state), make_table(tmp_path / "more", 8, seed=9, splits=["train"]), None)
+    assert "too little" in daemon.events.first(lambda m: m["kind"] == "update_skipped")["detail"]["reason"]
+    daemon.stop()
+    assert as_json("status", *state)["model"] == factory
+    history = as_json("history", *state)
+    assert [entry["outcome"] for entry in history["history"]] == ["promoted", "skipped", "rollback", "skipped"]
+    assert "nothing to roll back" in roadscene("rollback", *state, ok=False).stderr
+    assert as_json("rollback", "v1", *state)["version"] == outcome["version"]
+
+
+@pytest.mark.parametrize("guard", ["retention", "probes"])
+def test_wrong_labels_are_rejected(start, clip, bundle, checkpoint, wrong, guard):
+    daemon = start(clip, model=bundle if guard == "retention" else checkpoint)
+    factory = daemon.to_the_end()[-1]["model"]
+    import_data(State(daemon.state), wrong, None)
+    outcome = as_json("update", "--state", daemon.state)
+    assert (outcome["outcome"], outcome["version"]) == ("rejected", factory)
+    assert any(guard in text for trial in outcome["trials"] for text in trial["objections"])
+
+
+def test_a_client_that_keeps_asking_for_the_status_does_not_put_the_schedule_off(start, clip, lesson):
+    daemon = start(clip, options=["--loop"], config='update.every = "1s"').ready()
+    import_data(State(daemon.state), lesson, None)
+    until(lambda: daemon.control.status().update.state == "running")
+
+
+def test_a_scheduled_update_waits_for_parking_and_pauses_on_driving_off(start, clip, lesson):
+    daemon = start(clip, options=["--loop"], config='update.every = "1s"\nupdate.only_parked = true').ready()
+    import_data(State(daemon.state), lesson, None)
+    time.sleep(2.5)
+    assert daemon.control.status().update.state == "idle" and not daemon.events.drain()
+    daemon.control.parked(True)
+    child = child_of(daemon)
+    daemon.control.parked(False)
+    until(lambda: child.status() == psutil.STATUS_STOPPED and daemon.control.status().update.state == "paused")
+    assert daemon.control.label({"road": "red"}, origin="map", last_s=1).frames
+    daemon.control.start_update()
+    assert len(psutil.Process(daemon.process.pid).children()) == 1
+    daemon.control.parked(True)
+    daemon.events.first(lambda m: m["kind"] == "update_promoted")
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [("", "killed by signal 9"), ("update.time_limit_s = 1", "time_limit_s"), ("update.memory_mb = 20", "memory_mb")],
+)
+def test_an_update_that_is_killed_or_breaks_a_cap_harms_nothing(start, clip, lesson, config, cause):
+    daemon = start(clip, options=["--loop"], config=config).ready()
+    import_data(State(daemon.state), lesson, None)
+    daemon.control.start_update()
+    if not config:
+        child_of(daemon).kill()
+    assert cause in daemon.events.first(lambda m: m["kind"] == "update_skipped")["detail"]["reason"]
+    status = daemon.control.status()
+    assert cause in status.update.last.reason and status.update.new_labels == 100
+    assert all(m["valid"] for m in daemon.frames.drain())
+
+
+def test_another_model_keeps_the_frames_and_labels_and_recomputes_their_features(start, clip, checkpoint, lesson):
+    first = start(clip)
+    before, state = first.to_the_end()[-1]["model"], State(first.state)
+    import_data(state, lesson, None)
+    assert state.buffer().status().labelled == 100
+    network = load_network(ModelFolder(checkpoint)).requires_grad_(False)
+    network.trunk.merge.reduction.weight *= 1.001
+    export(save_checkpoint(network, load_probes(ModelFolder(checkpoint)), start.folder / "c"), start.folder / "b")
+    roadscene("label", "road=red", "--last", "10m", "--state", first.state)
+    kept = state.buffer().status()
+    assert start(clip, model=start.folder / "b").to_the_end()[-1]["model"] != before
+    assert state.buffer().status().labelled == kept.labelled > 100
+    assert as_json("update", "--state", first.state)["trials"]
+    trunks = "SELECT DISTINCT trunk FROM features JOIN marks USING (frame)"
+    ((trunk,),) = state.buffer().db.execute(trunks).fetchall()
+    assert trunk.startswith(ModelFolder(start.folder / "b").manifest.files["trunk.safetensors"])
+
+
+def test_frames_go_out_to_be_labelled_and_come_back(start, clip, table, tmp_path):
+    daemon = start(clip, options=["--loop"], config="buffer.spacing_s = 0.01").ready()
+    state = ["--state", daemon.state]
+    until(lambda: daemon.control.status().buffer.frames >= 10)
+    with pytest.raises(RoadsceneError, match="use one of: road, road_type"):
+        daemon.control.label({"raod": "red"}, origin="map", last_s=5)
+    done = as_json("label", "Road Type=None", "--last", "60s", "--origin", "=map", *state)
+    daemon.stop()
+    frames = as_json("status", *state)["buffer"]["frames"]
+    roadscene("buffer", "queue", tmp_path / "queue", "--budget", 4, *state)
+    asked = [[cells["path"], "Red"] for _, cells in read_table(tmp_path / "queue/labels.csv")]
+    write_table(tmp_path / "queue/labels.csv", ["path", "road"], asked)
+    assert "imported 4 " in roadscene("buffer", "import", tmp_path / "queue/labels.csv", *state).stdout
+    roadscene("buffer", "export", tmp_path / "all", *state)
+    rows = [cells for _, cells in read_table(tmp_path / "all/labels.csv")]
+    assert (len(rows), sum(row["road"] == "red" for row in rows)) == (frames, 4)
+    assert "'=map" in (tmp_path / "all/labels.csv").read_text()
+    roadscene("label", "--withdraw", done["id"], *state)
+    assert {record["origin"] for record in as_json("buffer", "labels", *state)} == {"import:labels.csv"}
+    assert "never imported" in roadscene("buffer", "import", table, "--split", "test", *state, ok=False).stderr
+    roadscene("buffer", "purge", *state)
+    assert json.loads(roadscene("status", "--json", *state).stdout)["buffer"]["frames"] == 0
+
+
+def test_pruning_a_version_keeps_the_way_back():
+    ledger = Ledger(current=3, versions={1: Version(0, 1), 2: Version(1, 2), 3: Version(2, 3)})
+    ledger.forget(2)
+    assert (ledger.current, ledger.versions[3].parent) == (3, 1)

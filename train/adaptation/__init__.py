@@ -1,0 +1,1 @@
+"""Learning on the vehicle: LFL, and the gate that judges its candidates."""
