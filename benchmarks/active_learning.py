@@ -14,7 +14,7 @@ from roadscene.models.checkpoint import load_network
 from roadscene.models.manifest import ModelFolder
 from roadscene.models.network import SceneNet
 from roadscene.train.cal import Learned, select
-from roadscene.train.inputs import FeatureCache, Frames, InMemory, Inputs
+from roadscene.train.inputs import FeatureCache, ImageFiles, InMemory, Inputs
 from roadscene.train.job import Labelled, validate
 from roadscene.train.multitask import fine_tune
 from roadscene.train.settings import RefineSettings, Selector, TrainSettings
@@ -38,7 +38,7 @@ class Experiment:
         return self.cache([example.path for example in examples])
 
     def recomputed(self, examples: list[Example]) -> Inputs:
-        return Frames([example.path for example in examples], self.foundation.architecture.size)
+        return ImageFiles([example.path for example in examples], self.foundation.architecture.size)
 
     def accuracy(self, network: SceneNet, examples: list[Example]) -> float:
         labelled = Labelled(self.cached(examples), label_matrix(examples, network.schema))

@@ -20,8 +20,8 @@ from roadscene.models.checkpoint import load_network
 from roadscene.models.manifest import ModelFolder
 from roadscene.models.network import SceneNet
 from roadscene.train import machine
-from roadscene.train.adaptation.lfl import BATCH, PEAK_RATE, WEIGHT_DECAY, Lesson
-from roadscene.train.inputs import Frames
+from roadscene.train.adaptation.lfl import BATCH, PEAK_RATE, WEIGHT_DECAY, LflTrainer
+from roadscene.train.inputs import ImageFiles
 from roadscene.train.loop import predict
 
 EPOCHS, IMAGES = 4, 160
@@ -49,9 +49,9 @@ def compare(data: Path) -> None:
     cached, train = Cached(network), split(data, "dawn", "train")
     train = [train[row] for row in np.random.default_rng(0).permutation(len(train))[:IMAGES]]
     tests = {"dawn": split(data, "dawn", "test"), "bdd100k": split(data, "bdd100k", "test")[::2]}
-    features, frames = cached(train), Frames([example.path for example in train], 224)
+    features, frames = cached(train), ImageFiles([example.path for example in train], 224)
     started = time.perf_counter()
-    tip = Lesson(network.tip, *features).learn(0.3, EPOCHS)
+    tip = LflTrainer(network.tip, *features).learn(0.3, EPOCHS)
     took = time.perf_counter() - started
     rig.record(
         "avalanche", "roadscene", {"seconds": took} | {name: cached.accuracy(tip, test) for name, test in tests.items()}
@@ -73,7 +73,7 @@ def compare(data: Path) -> None:
     strategy.train(experience)
     figures = {"seconds": time.perf_counter() - started}
     for name, test in tests.items():
-        logits = predict(model.network, Frames([example.path for example in test], 224)).logits.numpy()
+        logits = predict(model.network, ImageFiles([example.path for example in test], 224)).logits.numpy()
         figures[name] = accuracies(network.schema, logits, label_matrix(test, network.schema))
     rig.record("avalanche", "Avalanche", figures)
 

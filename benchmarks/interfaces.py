@@ -25,7 +25,7 @@ from roadscene.runtime.client import Control
 from roadscene.runtime.client.connection import connect
 from roadscene.runtime.diagnostics import bench
 from roadscene.runtime.versions.live_model import Inference, LiveModel
-from roadscene.train.inputs import Frames
+from roadscene.train.inputs import ImageFiles
 
 CLIP = "videos/highway_540p.mp4"
 record = partial(rig.record, "interfaces")
@@ -140,7 +140,7 @@ def input_pipeline(data: Path) -> None:
             cv2.resize(next(video_frames(data / "videos/highway_720p.mp4"))[0], size),
         )
         cv2.setNumThreads(1)
-        frames = Frames([path], 224, augment=True)
+        frames = ImageFiles([path], 224, augment=True)
         record(f"loader, {name}", {"images_a_second": 1000 / statistics.median(timed(partial(frames.load, 0, 1), 200))})
 
 

@@ -53,5 +53,5 @@ if __name__ == "__main__":
         updated, rollback = published(), vehicle.command("rollback")
         time.sleep(1)
         steps = {"first": first, "update": outcome["outcome"], "updated": updated, "rolled back": published()}
-        architecture = State(vehicle.state).versions().factory.architecture.name
+        architecture = State(vehicle.state).line().factory.architecture.name
     rig.record("swin_b", architecture, steps | {"seconds": time.monotonic() - started})

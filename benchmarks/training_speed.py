@@ -23,7 +23,7 @@ from roadscene.engines.timing import timed
 from roadscene.models.backbone import new_network
 from roadscene.models.schema import Schema
 from roadscene.train import equations, machine
-from roadscene.train.inputs import Frames
+from roadscene.train.inputs import ImageFiles
 from roadscene.train.loop import Pass, Trainer, shuffled
 
 BATCH, ROUNDS = 32, 4
@@ -35,7 +35,9 @@ def ours(paths: list[Path]) -> Callable[[], object]:
     trainer, labels = Trainer(network, 1e-4, 0.05), torch.zeros(BATCH, 1, dtype=torch.long, device=machine.device())
     part = Pass("timed", shuffled(np.arange(len(paths)), BATCH, 0), 0, (0, 1))
     return lambda: trainer.run(
-        Frames(paths, 224, augment=True), part, lambda out, *_: equations.focal_loss(out.logits, labels, [2], 0).mean()
+        ImageFiles(paths, 224, augment=True),
+        part,
+        lambda out, *_: equations.focal_loss(out.logits, labels, [2], 0).mean(),
     )
 
 

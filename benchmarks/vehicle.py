@@ -22,7 +22,7 @@ from roadscene.models.checkpoint import load_tip
 from roadscene.models.network import SceneNet, Tip
 from roadscene.runtime.client import Subscriber
 from roadscene.runtime.state import State
-from roadscene.train.adaptation.search import Frames
+from roadscene.train.adaptation.search import LabelledFeatures
 from roadscene.train.inputs import FeatureCache, InMemory
 from roadscene.train.loop import predict
 
@@ -73,9 +73,11 @@ class Cached:
     def __init__(self, network: SceneNet) -> None:
         self.cache, self.schema = FeatureCache(network, rig.WORK / "features"), network.schema
 
-    def __call__(self, examples: list[Example]) -> Frames:
+    def __call__(self, examples: list[Example]) -> LabelledFeatures:
         inputs = self.cache([example.path for example in examples])
-        return Frames([inputs.load(row, None) for row in range(len(inputs))], label_matrix(examples, self.schema))
+        return LabelledFeatures(
+            [inputs.load(row, None) for row in range(len(inputs))], label_matrix(examples, self.schema)
+        )
 
     def scores(self, tip: Tip, examples: list[Example]) -> dict[str, Scores]:
         features, labels = self(examples)
@@ -97,8 +99,8 @@ class Vehicle:
         return self.command("update")
 
     def tip(self) -> Tip:
-        versions = State(self.state).versions()
-        return load_tip(versions.folder(versions.ledger().current))
+        line = State(self.state).line()
+        return load_tip(line.folder(line.ledger().current))
 
 
 @contextmanager

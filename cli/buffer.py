@@ -1,13 +1,13 @@
-"""`buffer import`, `export`, `queue`, `labels` and `purge`."""
+"""The `buffer` commands."""
 
-import time
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+from ..models.schema import CANNOT_TELL
 from .options import Data, Json, Split, State, open_state
-from .output import print_json, print_table
+from .output import local_time, print_json, print_table
 
 app = Typer(help="Move frames and labels in and out of the vehicle's buffer.", rich_markup_mode=None)
 
@@ -15,52 +15,81 @@ Folder = Annotated[Path, Argument(metavar="DIR", help="A new folder for the pict
 
 
 @app.command("import")
-def import_(data: Data, split: Split = None, state: State = None) -> None:
-    """Add labelled images. A test split is never taken."""
-    from ..runtime.buffer.exchange import import_data
+def import_(data: Data, split: Split = None, state: State = None, json: Json = False) -> None:
+    """Add labelled images, as one batch. A test split is never taken."""
+    from ..runtime.buffer.importing import import_data
 
-    changed, present = import_data(open_state(state), data, split)
-    print(f"imported {changed} labelled frames" + (f"; {present} were there already" if present else ""))
+    vehicle = open_state(state)
+    done = import_data(vehicle.buffer(), vehicle.line().factory, data, split)
+    if json:
+        print_json(done)
+        return
+    parts = [f"imported {done.labelled} labelled frames"]
+    if done.unchanged:
+        parts.append(f"{done.unchanged} were there already")
+    if done.still_withdrawn:
+        parts.append(f"{done.still_withdrawn} have had their labels withdrawn since the export")
+    if done.batch:
+        parts.append(f"`roadscene label --withdraw-batch {done.batch}` takes them back")
+    print("; ".join(parts))
 
 
 @app.command()
 def export(out: Folder, state: State = None) -> None:
     """Write out every frame, with its labels."""
-    from ..runtime.buffer.exchange import TABLE, export_frames
+    from ..runtime.buffer.exporting import TABLE, export_frames
 
-    print(f"wrote {export_frames(open_state(state), out)} frames and {out / TABLE}")
+    vehicle = open_state(state)
+    count = export_frames(vehicle.buffer(), vehicle.line().factory.schema.attributes, out)
+    print(f"wrote {count} frames and {out / TABLE}")
 
 
 @app.command()
 def queue(out: Folder, budget: Annotated[int, Option(metavar="N", min=1)] = 100, state: State = None) -> None:
     """Write out the frames most worth labelling, with a table to fill in and import."""
-    from ..runtime.buffer.exchange import TABLE, export_queue
+    from ..runtime.buffer.exporting import TABLE, export_frames
+    from ..runtime.buffer.labelling_queue import labelling_queue
 
-    count = export_queue(open_state(state), out, budget)
+    vehicle = open_state(state)
+    buffer, factory = vehicle.buffer(), vehicle.line().factory
+    frames = list(labelling_queue(buffer, factory, *vehicle.open_model(), budget))
+    count = export_frames(buffer, factory.schema.attributes, out, only=frames)
     print(f"wrote {count} frames; fill in {out / TABLE}, then give it to `roadscene buffer import`")
 
 
 @app.command()
 def labels(state: State = None, json: Json = False) -> None:
     """List the labels, with the IDs that `label --withdraw` takes."""
-    records = open_state(state).buffer().label_records()
+    records = open_state(state).buffer().labels.records()
     if json:
         print_json([record._asdict() for record in records])
         return
-    rows = [
-        (
-            r.id,
-            time.strftime("%F %T", time.localtime(r.time)),
-            r.origin,
-            r.frames,
-            " ".join(map("=".join, r.labels.items())),
-        )
-        for r in records
-    ]
-    print_table(("id", "time", "origin", "frames", "labels"), *rows)
+    rows = []
+    for record in records:
+        said = " ".join(f"{attribute}={name or CANNOT_TELL}" for attribute, name in record.labels.items())
+        rows.append((record.id, local_time(record.time), record.origin, record.frames, said, record.batch))
+    print_table(("id", "time", "origin", "frames", "labels", "batch"), *rows)
+
+
+@app.command()
+def batches(state: State = None, json: Json = False) -> None:
+    """List the imports, spans and sittings at the console, with the IDs that `label --withdraw-batch` takes."""
+    records = open_state(state).buffer().labels.batches()
+    if json:
+        print_json([record._asdict() for record in records])
+        return
+    rows = [(record.id, local_time(record.time), record.source, record.labels, record.frames) for record in records]
+    print_table(("id", "time", "source", "labels", "frames"), *rows)
+
+
+@app.command()
+def trim(state: State = None) -> None:
+    """Agree to a lower quota: delete the labelled frames that no longer fit, the commonest first."""
+    print(f"deleted {open_state(state).buffer().trim()} labelled frames")
 
 
 @app.command()
 def purge(state: State = None) -> None:
-    """Delete every frame and label. The model's versions stay."""
-    print(f"deleted {open_state(state).buffer().purge()} frames")
+    """Delete every frame and label, from every file. The model's versions stay."""
+    count = open_state(state).buffer().purge()
+    print("deleted every frame" if count is None else f"deleted {count} frames")

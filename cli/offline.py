@@ -67,18 +67,19 @@ def evaluate(
     """Score a model on labelled data: on its test split, where it has splits."""
     from ..data.examples import label_matrix, labelled_for, read_for, take_split
     from ..data.metrics import score
+    from ..data.report import refuse_to_overwrite, write_report
     from ..engines.batches import run_on_images
 
     if len(words) != (1 if state else 2):
         raise RoadsceneError("give MODEL and DATA, or --state DIR and DATA")
+    if report:
+        refuse_to_overwrite(report)
     data, classifier = Path(words[-1]), _classifier(None if state else words[0], state, backend)
     schema, size = classifier.model.schema, classifier.model.architecture.size
     examples = labelled_for(schema, take_split(read_for(schema, data), split, data), data)
     probs = run_on_images(classifier.run, [example.path for example in examples], size, "scoring")
     scores = score(schema, probs, label_matrix(examples, schema))
     if report:
-        from ..data.report import write_report
-
         write_report(report, f"{state or words[0]} on {data.name}", schema, examples, probs, scores)
     if json:
         print_json({"attributes": scores, "backend": classifier.description})
@@ -117,7 +118,7 @@ def _print_result(result: "Result", json: bool) -> None:
 
 
 def _classifier(model: str | None, state: Path | None, backend: str | None) -> "Classifier":
-    from ..drives.classify import open_classifier
+    from ..drives.classify import open_classifier, vehicles_classifier
     from ..export.on_demand import ready
     from ..models.manifest import ModelFolder
     from ..runtime.state import State
@@ -126,7 +127,4 @@ def _classifier(model: str | None, state: Path | None, backend: str | None) -> "
         return open_classifier(ready(ModelFolder.named(model or "starter")), backend or "auto")
     if model:
         raise RoadsceneError("give a model or --state, not both")
-    vehicle = State.existing(state)
-    versions = vehicle.versions()
-    tip = versions.folder(versions.ledger().current)
-    return open_classifier(versions.factory, backend or vehicle.settings().backend, tip)
+    return vehicles_classifier(State.existing(state), backend)

@@ -1,5 +1,6 @@
 """Printing results."""
 
+import time
 from collections.abc import Sequence
 
 import msgspec
@@ -7,6 +8,10 @@ import msgspec
 
 def print_json(value: object) -> None:
     print(msgspec.json.encode(value).decode(), flush=True)
+
+
+def local_time(unix_seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_seconds))
 
 
 def print_table(*rows: Sequence[object]) -> None:

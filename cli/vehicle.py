@@ -1,44 +1,56 @@
 """`label`, `update`, `status`, `history` and `rollback`."""
 
-import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
+import msgspec
 from typer import Argument, Option
 
 from ..core.errors import RoadsceneError
 from ..data.trials import Trial
-from ..runtime.messages import CameraStatus, LabelRequest, Outcome
+from ..runtime.messages import LONGEST_SPAN_S, CameraStatus, LabelRequest, Losses, Outcome, WithdrawRequest
 from .options import Json, State, open_state
-from .output import print_json, print_table
+from .output import local_time, print_json, print_table
 
 if TYPE_CHECKING:
     from ..runtime.control.commands import Commands
 
+_HOW_TO_LABEL = "write it like `label weather=rainy --last 30s`, or `label --withdraw ID`"
+
+R = TypeVar("R")
+
 
 def label(
-    labels: Annotated[list[str] | None, Argument(metavar="ATTRIBUTE=CLASS...")] = None,
+    labels: Annotated[list[str] | None, Argument(metavar="ATTRIBUTE=CLASS...", help="`?` is cannot tell.")] = None,
     last: Annotated[str | None, Option(metavar="TIME", help="How far back, such as 30s or 5m.")] = None,
     camera: Annotated[str | None, Option(metavar="NAME", help="All cameras by default.")] = None,
-    origin: Annotated[str, Option(metavar="NAME", help="Who says so.")] = "cli",
-    withdraw: Annotated[int | None, Option(metavar="ID", min=0, max=2**62, help="Take back this label.")] = None,
+    origin: Annotated[str, Option(metavar="NAME", help="Who says so. Any name but `cli` is a program.")] = "cli",
+    withdraw: Annotated[
+        list[int] | None, Option(metavar="ID", help="Take back this label. It can be repeated.")
+    ] = None,
+    withdraw_batch: Annotated[list[int] | None, Option(metavar="ID", help="Take back a whole batch.")] = None,
+    withdraw_origin: Annotated[list[str] | None, Option(metavar="NAME", help="Take back all that it said.")] = None,
     state: State = None,
     json: Json = False,
 ) -> None:
     """Label the frames buffered in a span of time. To correct a label, label again."""
-    from ..runtime.settings import seconds_in
-
-    if withdraw is not None and not labels:
-        done = _commands(state).withdraw(withdraw)
+    withdrawing = withdraw or withdraw_batch or withdraw_origin
+    if withdrawing and not labels:
+        fields = {"ids": withdraw or [], "batches": withdraw_batch or [], "origins": withdraw_origin or []}
+        done = _commands(state).withdraw(_request(WithdrawRequest, fields))
+        summary = f"withdrawn from {done.frames} frames"
+    elif labels and last and not withdrawing:
+        request = _label_request(labels, last, camera, origin)
+        done = _commands(state).label(request)
+        summary = f"label {done.id} is on {done.frames} frames"
+        if done.outranked:
+            summary += f"; on {done.outranked} of them a person's label holds in its place"
     else:
-        pairs = {name: label for name, _, label in (text.partition("=") for text in labels or ())}
-        if not last or not pairs or len(pairs) != len(labels or ()) or not all(pairs.values()) or withdraw is not None:
-            raise RoadsceneError("write it like `label weather=rainy --last 30s`, or `label --withdraw ID`")
-        done = _commands(state).label(LabelRequest(pairs, origin, camera, seconds_in(last)))
+        raise RoadsceneError(_HOW_TO_LABEL)
     if json:
         print_json(done)
     else:
-        print(f"label {done.id} is {'on' if labels else 'withdrawn from'} {done.frames} frames")
+        print(summary)
 
 
 def update(state: State = None, json: Json = False) -> None:
@@ -59,6 +71,7 @@ def status(state: State = None, json: Json = False) -> None:
         ("model", now.model),
         *((f"camera {name}", _camera_summary(camera)) for name, camera in now.cameras.items()),
         ("buffer", f"{buffer.frames} frames, {buffer.labelled} labelled, {buffer.bytes / 1e6:.0f} MB"),
+        *_loss_rows(now.losses),
         ("update", f"{now.update.state}, {now.update.new_labels} newly labelled frames"),
         *([("last", f"{last.outcome}: {last.reason}")] if last else ()),
         *((f"trouble: {part}", text) for part, text in now.troubles.items()),
@@ -73,7 +86,7 @@ def history(state: State = None, json: Json = False) -> None:
         return
     print("versions:", ", ".join(f"{name} (in use)" if name == past.current else name for name in past.versions))
     for outcome in past.history:
-        print(time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(outcome.time)), end=" ")
+        print(local_time(outcome.time), end=" ")
         _print_outcome(outcome, False)
 
 
@@ -86,10 +99,41 @@ def rollback(
     _print_outcome(_commands(state).rollback(version), json)
 
 
+def _label_request(labels: list[str], last: str, camera: str | None, origin: str) -> LabelRequest:
+    from ..models.schema import CANNOT_TELL
+    from ..runtime.settings import seconds_in
+
+    classes: dict[str, str | None] = {}
+    for text in labels:
+        attribute, _, name = text.partition("=")
+        if not name or attribute in classes:
+            raise RoadsceneError(_HOW_TO_LABEL)
+        classes[attribute] = None if name == CANNOT_TELL else name
+    last_s = min(seconds_in(last), LONGEST_SPAN_S)
+    return _request(LabelRequest, {"labels": classes, "origin": origin, "camera": camera, "last_s": last_s})
+
+
+def _request(kind: type[R], fields: dict[str, Any]) -> R:
+    """With the checks that the daemon would make, since it may be stopped."""
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise RoadsceneError(f"bad option: {str(error).replace('$.', '')}") from error
+
+
 def _commands(state: Path | None) -> "Commands":
     from ..runtime.control.commands import Commands
 
     return Commands(open_state(state))
+
+
+def _loss_rows(losses: Losses) -> list[tuple[str, str]]:
+    rows = []
+    if losses.dropped_labelled:
+        rows.append(("dropped", f"{losses.dropped_labelled} labelled frames, for want of room; see buffer.quota_mb"))
+    if losses.damaged:
+        rows.append(("lost", f"{losses.damaged} frames, {losses.damaged_labelled} of them labelled, to a damaged file"))
+    return rows
 
 
 def _camera_summary(camera: CameraStatus) -> str:
@@ -103,6 +147,8 @@ def _print_outcome(outcome: Outcome, json: bool) -> None:
         print_json(outcome)
         return
     print(f"{outcome.outcome}: {outcome.reason}. In use: {outcome.version}")
+    if outcome.pruned:
+        print(f"  pruned, at update.keep_versions: {', '.join(outcome.pruned)}")
     for trial in outcome.trials:
         print(f"  strength {trial.strength:g}, {'failed' if trial.objections else 'passed'}: {_scores(trial)}")
 

@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -36,8 +36,7 @@ def atomic(target: Path) -> Iterator[Path]:
         yield partial
         for path in [*(partial.iterdir() if partial.is_dir() else ()), partial]:
             _sync(path)
-        partial.replace(target)
-        _sync(target.parent)
+        rename(partial, target)
     finally:
         remove(partial)
 
@@ -45,6 +44,19 @@ def atomic(target: Path) -> Iterator[Path]:
 def write_atomic(target: Path, content: bytes) -> None:
     with atomic(target) as partial:
         partial.write_bytes(content)
+
+
+def rename(source: Path, target: Path) -> None:
+    """It is on disk when this returns."""
+    source.replace(target)
+    _sync(target.parent)
+
+
+def give_to_folders_owner(path: Path) -> None:
+    """So that a command run by root does not lock the daemon's own user out of a file."""
+    if os.geteuid() == 0:
+        owner = path.parent.stat()
+        os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
 
 
 def remove(path: Path) -> None:
@@ -70,11 +82,11 @@ def write_record(path: Path, record: object) -> None:
     write_atomic(path, msgspec.json.format(msgspec.json.encode(record)) + b"\n")
 
 
-def read_record(path: Path, kind: type[T], newest_format: int) -> T:
+def read_record(path: Path, kind: type[T], newest_format: int, max_bytes: int = MAX_RECORD_BYTES) -> T:
     """A JSON file with a `format` number. One from a later release is refused before it can be misread."""
     try:
-        if path.stat().st_size > MAX_RECORD_BYTES:
-            raise DamagedError(f"{path} is over the 16 MiB limit")
+        if path.stat().st_size > max_bytes:
+            raise DamagedError(f"{path} is over the {max_bytes >> 20} MiB limit")
         content = path.read_bytes()
         refuse_newer(path, msgspec.json.decode(content, type=_Versioned).format, newest_format)
         return msgspec.json.decode(content, type=kind)
@@ -89,10 +101,16 @@ def write_mirrored(path: Path, record: object) -> None:
 
 
 def read_mirrored(path: Path, kind: type[T], newest_format: int) -> T:
+    """A `DamagedError` means that both copies are lost. An `OSError` means that one may yet be read later."""
+    copy = path.with_suffix(".copy.json")
     try:
         return read_record(path, kind, newest_format)
     except DamagedError:
-        return read_record(path.with_suffix(".copy.json"), kind, newest_format)
+        return read_record(copy, kind, newest_format)
+    except OSError:
+        with suppress(DamagedError):
+            return read_record(copy, kind, newest_format)
+        raise
 
 
 def refuse_newer(path: Path, found: int, newest: int) -> None:

@@ -1,20 +1,31 @@
 """Background loops that last as long as a `with` block."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-Loop = Callable[[threading.Event], None]  # is given an event that says when to stop
+log = logging.getLogger(__name__)
 
+Loop = Callable[[threading.Event], None]  # is given an event that says when to stop
+OnCrash = Callable[[str, str], None]  # is given the loop's name, and what happened
+
+FIRST_RESTART_S, LONGEST_RESTART_S = 0.5, 60.0
 _JOIN_S = 0.5
 
 
 @contextmanager
-def background(loops: Mapping[str, Loop]) -> Iterator[None]:
-    """Each runs on a thread with its name. One that is stuck on a dead disk is not waited for."""
+def background(loops: Mapping[str, Loop], on_crash: OnCrash = lambda *_: None) -> Iterator[None]:
+    """Each runs on a thread with its name, and is started again if it crashes.
+
+    One that is stuck on a dead disk is not waited for.
+    """
     stop = threading.Event()
-    threads = [threading.Thread(target=loop, args=(stop,), name=name, daemon=True) for name, loop in loops.items()]
+    threads = [
+        threading.Thread(target=_keep_running, args=(name, loop, stop, on_crash), name=name, daemon=True)
+        for name, loop in loops.items()
+    ]
     for thread in threads:
         thread.start()
     try:
@@ -24,3 +35,16 @@ def background(loops: Mapping[str, Loop]) -> Iterator[None]:
         deadline = time.monotonic() + _JOIN_S
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
+
+
+def _keep_running(name: str, loop: Loop, stop: threading.Event, on_crash: OnCrash) -> None:
+    delay_s = FIRST_RESTART_S
+    while True:
+        try:
+            return loop(stop)
+        except Exception as error:  # a bug, of any kind: nobody else would hear of it
+            log.exception("the %s thread crashed", name)
+            on_crash(f"{name} thread", f"it crashed, and was started again: {error!r}")
+        if stop.wait(delay_s):
+            return
+        delay_s = min(2 * delay_s, LONGEST_RESTART_S)

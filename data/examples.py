@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ..core.errors import RoadsceneError, refuse_if_any
-from ..models.schema import Schema, canonical
+from ..models.schema import CANNOT_TELL, Schema, canonical
 from .images import images_in, read_image
 from .tables import read_table, read_text
 
@@ -22,7 +22,8 @@ MAX_CLASSES = 200
 _FEWEST_FOR_A_NEW_CLASS = 3
 
 _NO_LABEL = {"", "-1", "-1.0", "-1,0", "\N{MINUS SIGN}1"}
-_NOT_ATTRIBUTES = {"path", "split", "group", "origin"}
+CAPTURE_COLUMNS = ("captured_at", "captured_camera")  # which `buffer export` writes
+_NOT_ATTRIBUTES = {"path", "split", "group", "origin", *CAPTURE_COLUMNS}
 _SPLITS = {"train": "train", "training": "train", "trn": "train", "test": "test", "testing": "test", "tst": "test"}
 _SPLITS |= dict.fromkeys(["val", "valid", "validation", "vld"], "val")
 
@@ -33,6 +34,8 @@ class Example(msgspec.Struct, frozen=True):
     split: str | None
     group: str
     where: str  # for error messages: the table and its row
+    cannot_tell: tuple[str, ...] = ()  # attributes whose cell says so
+    empty: tuple[str, ...] = ()  # attributes that have a column, and no label in it
 
 
 class _BddFrame(msgspec.Struct):
@@ -153,13 +156,15 @@ def label_matrix(examples: Sequence[Example], schema: Schema) -> np.ndarray:
 
 
 def _example(path: Path, cells: dict[str, str], where: str) -> Example:
-    labels = {name: canonical(cell) for name, cell in cells.items() if name not in _NOT_ATTRIBUTES}
-    labels = {name: label for name, label in labels.items() if cells[name] not in _NO_LABEL}
+    attributes = [name for name in cells if name not in _NOT_ATTRIBUTES]
+    empty = tuple(name for name in attributes if cells[name] in _NO_LABEL)
+    cannot_tell = tuple(name for name in attributes if cells[name] == CANNOT_TELL)
+    labels = {name: canonical(cells[name]) for name in attributes if name not in empty + cannot_tell}
     if nameless := [name for name, label in labels.items() if not label]:
         raise RoadsceneError(f"{where}: {cells[nameless[0]]!r} is no {nameless[0]} class; leave it empty for no label")
     path = Path(os.path.abspath(path))  # noqa: PTH100 - `resolve` would read the disk for each row
     split = _split_name(cells["split"], where) if cells.get("split") else None
-    return Example(path, labels, split, cells.get("group", "").casefold() or str(path), where)
+    return Example(path, labels, split, cells.get("group", "").casefold() or str(path), where, cannot_tell, empty)
 
 
 def _split_name(name: str, where: str) -> str:

@@ -40,8 +40,9 @@ def to_jpeg(image: np.ndarray, width: int) -> bytes:
     return cv2.imencode(".jpg", cv2.resize(image, size), [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()
 
 
-def from_png(png: bytes) -> np.ndarray | None:
-    return cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_COLOR)
+def from_png(png: bytes) -> np.ndarray:
+    """Of a picture that `to_png` wrote."""
+    return np.asarray(cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_COLOR))
 
 
 def is_image(path: Path) -> bool:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from jinja2 import Environment
 
+from ..core.errors import RoadsceneError
 from ..core.storage import write_atomic
 from ..models.schema import Schema
 from .examples import Example, label_matrix
@@ -16,6 +16,7 @@ from .metrics import Scores
 
 MISTAKES_SHOWN = 8
 _PICTURE_WIDTH = 320
+_REPORTS_START = b'<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
 
 
 class Mistake(NamedTuple):
@@ -26,9 +27,22 @@ class Mistake(NamedTuple):
     confidence: float
 
 
+def refuse_to_overwrite(path: Path) -> None:
+    """Only an earlier report may give way to a new one."""
+    if path.is_dir():
+        raise RoadsceneError(f"{path} is a folder; give --report a file, such as report.html")
+    if path.exists():
+        with path.open("rb") as file:
+            start = file.read(len(_REPORTS_START))
+        if start and start != _REPORTS_START:
+            raise RoadsceneError(f"{path} exists already, and is no report; give --report another name")
+
+
 def write_report(
     path: Path, title: str, schema: Schema, examples: Sequence[Example], probs: np.ndarray, scores: dict[str, Scores]
 ) -> None:
+    from jinja2 import Environment
+
     mistakes = {}
     for (name, columns), truth in zip(schema.columns.items(), label_matrix(examples, schema).T):
         guess, confidence, classes = probs[:, columns].argmax(1), probs[:, columns].max(1), schema.attributes[name]

@@ -10,10 +10,10 @@ from ..core.errors import RoadsceneError
 
 VIDEO_SUFFIXES = frozenset({".avi", ".h264", ".m4v", ".mjpeg", ".mkv", ".mov", ".mp4", ".mpg", ".ts", ".webm", ".wmv"})
 _SHORTEST_S, _USUAL_S, _LONGEST_S = 1 / 250, 1 / 30, 5.0  # between a recording's frames
-Frames = Iterator[tuple[np.ndarray, float]]  # each image, and the seconds from the one before it
+TimedImages = Iterator[tuple[np.ndarray, float]]  # each image, and the seconds from the one before it
 
 
-def video_frames(path: Path) -> Frames:
+def video_frames(path: Path) -> TimedImages:
     capture = cv2.VideoCapture(str(path.resolve()), cv2.CAP_FFMPEG)
     try:
         capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)

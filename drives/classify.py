@@ -10,11 +10,12 @@ import numpy as np
 from ..core.errors import RoadsceneError
 from ..data.images import files_in, is_image, read_image
 from ..data.videos import VIDEO_SUFFIXES, video_frames
-from ..engines.backend import Stage
+from ..engines.backend import Backend, Stage
 from ..engines.batches import BATCH, read_ahead
 from ..engines.choice import open_backend
 from ..models.manifest import ModelFolder
 from ..models.prepare import prepare
+from ..runtime.state import State
 
 
 class Classifier(NamedTuple):
@@ -32,12 +33,10 @@ class Result(NamedTuple):
     probs: dict[str, dict[str, float]]
 
 
-def open_classifier(model: ModelFolder, backend: str, tip: ModelFolder | None = None) -> Classifier:
+def open_classifier(model: ModelFolder, backend: str) -> Classifier:
     """A bundle runs on a back end. A checkpoint has no graphs, and runs in torch."""
     if model.manifest.kind == "bundle":
-        chosen, last = open_backend(backend, model, cameras=BATCH)
-        last = chosen.load_tip(tip) if tip and tip is not model else last
-        return Classifier(model, lambda frames: last(chosen.trunk(frames)), str(chosen))
+        return _on_backend(model, *open_backend(backend, model, cameras=BATCH))
     if backend != "auto":
         raise RoadsceneError(f"--backend needs a bundle; make one with `roadscene export {model.path} --out DIR`")
 
@@ -47,6 +46,15 @@ def open_classifier(model: ModelFolder, backend: str, tip: ModelFolder | None = 
 
     network = load_network(model)
     return Classifier(model, lambda x: network.tip.probabilities(predict(network, InMemory(x)).logits).numpy(), "torch")
+
+
+def vehicles_classifier(state: State, backend: str | None) -> Classifier:
+    """The version that its daemon would use."""
+    return _on_backend(state.line().factory, *state.open_model(backend, BATCH))
+
+
+def _on_backend(model: ModelFolder, backend: Backend, tip: Stage) -> Classifier:
+    return Classifier(model, lambda frames: tip(backend.trunk(frames)), str(backend))
 
 
 def classify(

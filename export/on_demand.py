@@ -6,9 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from filelock import FileLock
-
 from ..core.errors import RoadsceneError
+from ..core.locks import locked
 from ..core.storage import DamagedError, fingerprint, remove
 from ..engines.cache import cache_folder
 from ..models.manifest import STARTER, ModelFolder
@@ -35,7 +34,7 @@ def ready(model: ModelFolder) -> ModelFolder:
         return model
     out = cache_folder() / f"starter-{fingerprint(model.manifest)[:12]}"
     out.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(out.with_suffix(".lock")):
+    with locked(out.with_suffix(".lock")):
         try:
             return ModelFolder(out).verified()
         except DamagedError:

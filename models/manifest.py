@@ -49,6 +49,12 @@ class Architecture(msgspec.Struct, frozen=True):
         """Tokens and channels between trunk and tip."""
         return (self.size // 32) ** 2, 8 * self.width
 
+    @property
+    def feature_bytes(self) -> int:
+        """Of one frame's features, in FP16."""
+        tokens, channels = self.feature_shape
+        return 2 * tokens * channels
+
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT

@@ -11,6 +11,7 @@ import msgspec
 from ..core.errors import RoadsceneError
 
 NO_LABEL = -1
+CANNOT_TELL = "?"  # in a table's cell, and on the command line
 
 
 @lru_cache(maxsize=4096)
@@ -47,17 +48,17 @@ class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         ends = accumulate(self.sizes)
         return {name: slice(end - size, end) for name, size, end in zip(self.attributes, self.sizes, ends)}
 
-    def checked(self, labels: Mapping[str, str]) -> dict[str, str]:
-        """The labels in their published spelling. An unknown name is refused with the valid ones."""
-        result = {}
-        for attribute, label in labels.items():
-            attribute, label = canonical(attribute), canonical(label)
+    def checked(self, labels: Mapping[str, str | None]) -> dict[str, str | None]:
+        """In their published spelling. An unknown name is refused with the valid ones. None is "cannot tell"."""
+        result: dict[str, str | None] = {}
+        for given_attribute, given_class in labels.items():
+            attribute = canonical(given_attribute)
             if attribute not in self.attributes:
                 raise RoadsceneError(f"unknown attribute {attribute!r}; use one of: {', '.join(self.attributes)}")
-            if label not in self.attributes[attribute]:
+            result[attribute] = name = None if given_class is None else canonical(given_class)
+            if name is not None and name not in self.attributes[attribute]:
                 valid = ", ".join(self.attributes[attribute])
-                raise RoadsceneError(f"unknown {attribute} class {label!r}; use one of: {valid}")
-            result[attribute] = label
+                raise RoadsceneError(f"unknown {attribute} class {name!r}; use one of: {valid}")
         return result
 
     def indices(self, labels: Mapping[str, str]) -> list[int]:

@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 
 import numpy as np
 import zmq
@@ -11,8 +12,8 @@ import zmq
 from ..core.errors import NewProcessNeededError
 from ..core.threads import Loop, background
 from ..engines.choice import refuse_unknown
-from .buffer.recorder import Recorder
-from .capture.camera import Camera
+from .buffer.recorder import Offer, Recorder
+from .capture.camera import Camera, Capture
 from .capture.live import LiveFeed
 from .capture.playback import Playback
 from .capture.problems import Problem
@@ -29,7 +30,7 @@ from .state import State
 from .troubles import Troubles
 from .updates.learner import Learner
 from .updates.schedule import Schedule
-from .versions.install import install
+from .versions.install import install, resume, tidy
 from .versions.live_model import LiveModel
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,8 @@ class Daemon:
             model=self.model.version,
             backend=self.model.backend.name,
             precision=self.model.backend.precision,
-            buffer=self.learner.buffer_status,
+            buffer=self.learner.summary.buffer,
+            losses=self.learner.summary.losses,
             update=self.learner.status,
             cameras={name: channel.status(now_ns) for name, channel in self.channels.items()},
             troubles=self.troubles.current.copy(),
@@ -96,15 +98,21 @@ class Daemon:
 
     def _label_newest(self, cameras: list[Camera]) -> None:
         captures = [capture for camera in cameras if (capture := camera.take())]
-        unlabelled = {capture.camera: capture for capture in captures}
-        if usable := [capture for capture in captures if not capture.fault]:
-            with self.troubles.watching("backend"):
-                version, features, probs = self.model(np.stack([capture.frame for capture in usable]))
-                for capture, its_features, its_probs in zip(usable, features, probs):
-                    self.recorder.offer(capture, its_features, its_probs)
-                    self.channels[capture.camera].label(unlabelled.pop(capture.camera), its_probs.tolist(), version)
-        for name, capture in unlabelled.items():
-            self.channels[name].refuse(capture, capture.fault or BACKEND_FAILED, self.model.version)
+        usable = [capture for capture in captures if not capture.fault]
+        labelled = bool(usable) and self._label(usable)
+        for capture in captures:
+            if capture.fault or not labelled:
+                self.channels[capture.camera].refuse(capture, capture.fault or BACKEND_FAILED, self.model.version)
+
+    def _label(self, captures: list[Capture]) -> bool:
+        """False if the back end failed."""
+        with self.troubles.watching("backend"):
+            version, all_features, all_probs = self.model(np.stack([capture.frame for capture in captures]))
+            for capture, features, probs in zip(captures, all_features, all_probs):
+                self.recorder.offer(Offer(capture, features, probs))
+                self.channels[capture.camera].label(capture, probs.tolist(), version)
+            return True
+        return False
 
     def _start(self, sources: list[Source], stack: ExitStack) -> None:
         """Whatever can be refused quickly comes first, and nothing in the state folder changes before its lock."""
@@ -112,37 +120,56 @@ class Daemon:
         refuse_unknown(settings.backend)
         schedule = Schedule(settings.update)
         state = stack.enter_context(State.claim(settings.state))
+        control = self._open_sockets(state, stack)
+        self._load_model(state)
+
+        buffer = state.buffer(settings.buffer)
+        self.recorder = Recorder(buffer, self.model.line.factory, self.model.backend.features_key, self.troubles)
+        self.learner = Learner(state, buffer, self.model, schedule, self.troubles)
+        loops: dict[str, Loop] = {f"camera {source.camera}": self._add_camera(source) for source in sources}
+        loops["recorder"] = self.recorder.run
+        loops["buffer check"] = self.recorder.check_now_and_then
+        loops["learner"] = self.learner.run
+        loops["control"] = partial(control.serve, Parts(self.recorder, self.learner, self.status, self.view))
+        stack.enter_context(background(loops, on_crash=self.troubles.report))
+        if settings.metrics:
+            stack.enter_context(serving_metrics(settings.metrics, self.status))
+        choice = f"{self.model.backend}, chosen by auto" if settings.backend == "auto" else self.model.backend
+        log.info("model %s on %s; publishing on %s", self.model.version, choice, self.publisher.endpoint)
+
+    def _open_sockets(self, state: State, stack: ExitStack) -> ControlServer:
+        settings = self.settings
         context = zmq.Context()
         stack.callback(context.destroy)
-        curve = Curve(context, settings.curve) if settings.curve.secret_key or settings.curve.clients else None
-        if curve:
+        curve = None
+        if settings.curve.secret_key or settings.curve.clients:
+            curve = Curve(context, settings.curve)
             stack.callback(curve.authenticator.stop)
         self.publisher = Publisher(context, settings.publish, curve if settings.curve.publisher else None, self.wake)
         stack.callback(self.publisher.send_events)
         self.troubles = Troubles(self.publisher.event)
-        control = ControlServer(context, state, settings.control, curve, self.troubles)
+        return ControlServer(context, state, settings.control, curve, self.troubles)
 
-        versions = install(state, settings.model, self.publisher.event)
-        self.model = LiveModel(versions, settings, self.publisher.event)
+    def _load_model(self, state: State) -> None:
+        """With no MODEL given: the line that was last in use, or else the starter's."""
+        announce, record = self.publisher.event, state.record()
+        if record and not self.settings.model:
+            line = resume(state.line(), record.source or "starter", announce)
+        else:
+            line = install(state.lines, self.settings.model or "starter", announce)
+        with suppress(OSError):  # `status` will name a ledger that cannot be read
+            if report := line.repair():
+                announce("ledger_rebuilt", {"reason": report})
+        self.model = LiveModel(line, self.settings, self.troubles)
         if self.model.backend.unused_gpu:
             self.troubles.report("gpu", self.model.backend.unused_gpu)
         with self.troubles.watching("state"):
-            state.remember(versions.line, settings)
-        buffer = state.buffer(settings.buffer)
-        schema, backend = versions.factory.schema, self.model.backend
-        self.recorder = Recorder(buffer, schema, backend.features_key, self.troubles)
-        self.learner = Learner(state, buffer, self.model, schedule, self.troubles)
-        feeds: dict[str, Loop] = {}
-        for source in sources:
-            camera = Camera(source, versions.factory.architecture.size, settings, self.wake)
-            self.channels[camera.name] = Channel(camera, schema, settings.smoothing, self.publisher)
-            feed = LiveFeed(camera) if source.live else Playback(camera, self.read, settings.loop)
-            feeds[f"camera {camera.name}"] = feed.run
-        stack.enter_context(background(feeds))
-        stack.enter_context(self.recorder.running())
-        stack.enter_context(control.running(Parts(self.recorder, self.learner, self.status, self.view)))
-        stack.enter_context(self.learner.running())
-        if settings.metrics:
-            stack.enter_context(serving_metrics(settings.metrics, self.status))
-        choice = f"{backend}, chosen by auto" if settings.backend == "auto" else backend
-        log.info("model %s on %s; publishing on %s", self.model.version, choice, self.publisher.endpoint)
+            state.remember(line, self.settings)
+            tidy(line, announce)
+
+    def _add_camera(self, source: Source) -> Loop:
+        factory = self.model.line.factory
+        camera = Camera(source, factory.architecture.size, self.settings, self.wake)
+        self.channels[camera.name] = Channel(camera, factory.schema, self.settings.smoothing, self.publisher)
+        feed = LiveFeed(camera) if source.live else Playback(camera, self.read, self.settings.loop)
+        return feed.run

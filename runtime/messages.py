@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, json, structs
+from msgspec import Meta, Struct, field, json, structs
 
 from ..data.trials import Trial
 
 VERSION = 1
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5556"
+LONGEST_SPAN_S = 1e9  # thirty years
 
 _encode = json.Encoder().encode
 
@@ -60,6 +61,7 @@ class Outcome(Struct, kw_only=True):
     seconds: float = 0.0
     strength: float | None = None  # of the trial that was promoted
     trials: list[Trial] = []
+    pruned: list[str] = []  # versions that this promotion pushed past update.keep_versions
 
 
 class Event(Struct):
@@ -85,6 +87,14 @@ class BufferStatus(Struct):
     bytes: int = 0
 
 
+class Losses(Struct):
+    """What has left the buffer against the user's will, since it was made or purged."""
+
+    dropped_labelled: int = 0  # labelled frames that went for want of room
+    damaged: int = 0  # frames that damage to the file destroyed
+    damaged_labelled: int = 0  # those of them that had a label
+
+
 class UpdateStatus(Struct):
     state: Literal["idle", "running", "paused"] = "idle"
     parked: bool = False
@@ -101,6 +111,7 @@ class Status(Struct, kw_only=True):
     backend: str | None = None
     precision: str | None = None
     buffer: BufferStatus
+    losses: Losses = field(default_factory=Losses)
     update: UpdateStatus
     cameras: dict[str, CameraStatus] = {}
     troubles: dict[str, str] = {}  # by part of the daemon
@@ -111,6 +122,7 @@ class Labelled(Struct):
 
     id: int
     frames: int
+    outranked: int = 0  # frames on which a person's label holds in its place
 
 
 class View(Struct):
@@ -130,16 +142,19 @@ class _Request(Struct, tag_field="op", forbid_unknown_fields=True, omit_defaults
 
 
 class LabelRequest(_Request, tag="label"):
-    labels: Annotated[dict[_Name, _Name], Meta(min_length=1)]
+    labels: Annotated[dict[_Name, _Name | None], Meta(min_length=1)]  # null is "cannot tell"
     origin: _Name = "unknown"
     camera: _Name | None = None
-    last_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    last_s: Annotated[float, Meta(gt=0, le=LONGEST_SPAN_S)] | None = None
     from_ns: _Number | None = None
     to_ns: _Number | None = None
 
 
 class WithdrawRequest(_Request, tag="withdraw"):
-    id: _Number
+    id: _Number | None = None
+    ids: list[_Number] = []
+    batches: list[_Number] = []
+    origins: list[_Name] = []
 
 
 class ParkedRequest(_Request, tag="parked"):

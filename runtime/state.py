@@ -1,22 +1,29 @@
 """A daemon's state folder."""
 
-import fcntl
-import os
+import errno
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
 from ..core.errors import RoadsceneError
+from ..core.locks import LockedError, is_locked, locked
 from ..core.storage import DamagedError, read_mirrored, write_mirrored
 from .buffer.buffer import Buffer
 from .client.commands import CONTROL_SOCKET, default_state, is_running
 from .settings import BufferSettings, DaemonSettings, UpdateSettings
-from .versions.line import Versions
+from .versions.line import Line, lines_in
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from ..engines.backend import Backend, Stage
+
+log = logging.getLogger(__name__)
+
+FORMAT = 2
+_FILE_SYSTEMS_OWN = "lost+found"  # in the top folder of a partition
 
 
 class StateRecord(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,6 +45,8 @@ class State:
         self.buffer_file = self.path / "buffer.sqlite"
         self.control_socket = self.path / CONTROL_SOCKET
         self._record_file = self.path / "state.json"
+        self._lock_file = self.path / "daemon.lock"
+        self._lock: ExitStack | None = None
 
     @classmethod
     def existing(cls, path: str | Path | None) -> "State":
@@ -51,22 +60,32 @@ class State:
     def claim(cls, path: str | Path | None) -> Iterator["State"]:
         """Makes the folder if need be, and holds it against a second daemon."""
         state = cls(path)
-        if state.path.is_dir() and not state.lines.is_dir() and any(state.path.iterdir()):
+        if not state.lines.is_dir() and any(file.name != _FILE_SYSTEMS_OWN for file in state.path.glob("*")):
             raise RoadsceneError(f"{state.path} holds other files; give --state a new or empty folder")
         state.lines.mkdir(parents=True, exist_ok=True)
         if state.path.stat().st_mode & 0o077:
             state.path.chmod(0o700)
-        folder = os.open(state.path, os.O_RDONLY)  # locking the folder itself needs no write
         try:
-            try:
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RoadsceneError(
-                    f"a daemon already runs on {state.path}; stop it, or give another --state"
-                ) from None
+            state.hold()
+        except OSError as error:
+            if error.errno != errno.EROFS:  # the daemon can label without writing, and calls `hold` again later
+                raise
+        try:
             yield state
         finally:
-            os.close(folder)
+            if state._lock:
+                state._lock.close()
+
+    def hold(self) -> None:
+        if self._lock is None:
+            lock = ExitStack()
+            try:
+                lock.enter_context(locked(self._lock_file, wait_s=0))
+            except LockedError:
+                raise RoadsceneError(
+                    f"a daemon already runs on {self.path}; stop it, or give another --state"
+                ) from None
+            self._lock = lock
 
     @property
     def running(self) -> bool:
@@ -74,20 +93,16 @@ class State:
 
     @property
     def claimed(self) -> bool:
-        """Whether a daemon holds it, even without a control socket. To try the lock could refuse one that starts."""
-        stat = self.path.stat()
-        return (
-            f" {os.major(stat.st_dev):02x}:{os.minor(stat.st_dev):02x}:{stat.st_ino} "
-            in Path("/proc/locks").read_text()
-        )
+        """Whether a daemon holds it, even one that has no control socket yet."""
+        return is_locked(self._lock_file)
 
     def record(self) -> StateRecord | None:
         """None until a model has been installed. With both copies lost, the line that was last written to."""
         try:
             return read_mirrored(self._record_file, StateRecord, FORMAT)
         except DamagedError:
-            lines = [factory.parent for factory in self.lines.glob("*/factory")]
-            return StateRecord(line=max(lines, key=lambda line: line.stat().st_mtime).name) if lines else None
+            lines = [line for line in lines_in(self.lines) if line.factory_path.exists()]
+            return StateRecord(line=lines[0].id) if lines else None
 
     def settings(self) -> StateRecord:
         record = self.record()
@@ -95,11 +110,14 @@ class State:
             raise RoadsceneError(f"{self.path} holds no model; start `roadscene run` on it")
         return record
 
-    def remember(self, line: str, settings: DaemonSettings) -> None:
-        before, model = self.record(), settings.model
-        source = (model if model == "starter" else str(Path(model).resolve())) if model else before and before.source
+    def remember(self, line: Line, settings: DaemonSettings) -> None:
+        if settings.model is None:
+            before = self.record()
+            source = before.source if before else None
+        else:
+            source = settings.model if settings.model == "starter" else str(Path(settings.model).resolve())
         record = StateRecord(
-            line=line,
+            line=line.id,
             source=source,
             backend=settings.backend,
             cameras=len(settings.sources),
@@ -108,11 +126,26 @@ class State:
         )
         write_mirrored(self._record_file, record)
 
-    def versions(self) -> Versions:
-        return Versions(self.lines / self.settings().line)
+    def line(self) -> Line:
+        return Line(self.lines / self.settings().line)
 
     def buffer(self, settings: BufferSettings | None = None) -> Buffer:
-        def known_label() -> int:
-            return max(Versions(line).ledger().attempted_through for line in self.lines.iterdir())
+        return Buffer(self.buffer_file, settings or self.settings().buffer, self._newest_label_in_ledgers)
 
-        return Buffer(self.buffer_file, settings or self.settings().buffer, known_label)
+    def open_model(self, backend: str | None = None, batch: int = 1) -> "tuple[Backend, Stage]":
+        """The version that a daemon would use now, for a command to run."""
+        from ..engines.choice import open_backend
+
+        line = self.line()
+        opened, factory_tip = open_backend(backend or self.settings().backend, line.factory, cameras=batch)
+        loaded = line.load_current(lambda model: factory_tip if model is line.factory else opened.load_tip(model))
+        if loaded.passed_over:
+            log.warning("%s. Using %s.", loaded.passed_over, line.name(loaded.number))
+        return opened, loaded.value
+
+    def _newest_label_in_ledgers(self) -> int:
+        newest = 0
+        for line in lines_in(self.lines):
+            with suppress(OSError):  # a ledger that cannot be read must not stop the labelling
+                newest = max(newest, line.ledger().newest_label)
+        return newest

@@ -27,10 +27,13 @@ class Troubles:
             if isinstance(error, NewProcessNeededError):
                 self.fatal = error
         else:
-            if self.current.pop(part, None):
-                self.announce("recovered", {"part": part})
+            self.clear(part)
 
     def report(self, part: str, reason: str) -> None:
         if part not in self.current:
             self.announce("trouble", {"part": part, "reason": reason})
         self.current[part] = reason
+
+    def clear(self, part: str) -> None:
+        if self.current.pop(part, None):
+            self.announce("recovered", {"part": part})

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import signal
 import socket
 import subprocess
@@ -17,9 +18,14 @@ import cv2
 import numpy as np
 import zmq
 
+from roadscene.core.storage import atomic
 from roadscene.data.tables import write_table
+from roadscene.models import manifest as files
 from roadscene.models.manifest import Architecture
+from roadscene.runtime.buffer.importing import import_data
 from roadscene.runtime.client import Control
+from roadscene.runtime.state import State
+from roadscene.train.adaptation.verdict import Verdict
 
 TINY = Architecture("tiny", size=64, window=4, width=16, depths=(2, 2, 2, 2), heads=(1, 2, 2, 4))
 COLOURS = {"red": (40, 40, 170), "green": (40, 170, 40), "blue": (170, 40, 40), "teal": (175, 115, 20)}
@@ -28,6 +34,15 @@ PATIENCE_S = int(os.environ.get("PATIENCE_S", 200))
 ROOT = Path(__file__).parents[1]
 SYSTEM_PYTHON = "/usr/bin/python3"
 WITHOUT_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+# A daemon's prelude: the real supervisor, ledger and swap, without the seconds of training.
+QUICK_UPDATES = f"""
+import sys
+sys.path.insert(0, "{ROOT}/tests")
+from support import copy_the_tip
+from roadscene.runtime.updates import child
+child._supervise = copy_the_tip
+"""
 
 
 @cache
@@ -60,6 +75,30 @@ def make_table(folder, count, seed=0, splits=("train",) * 4 + ("val", "test"), r
         rows.append([f"{n}.png", split, f"g{seed}-{n // 2}", (relabel or {}).get(road, road), road_type.upper()])
     write_table(folder / "labels.csv", ["path", "split", "group", "Road", "Road Type"], rows)
     return folder / "labels.csv"
+
+
+def import_table(state_folder, table):
+    state = State(state_folder)
+    return import_data(state.buffer(), state.line().factory, table)
+
+
+def copy_the_tip(state, task, may_run):
+    """Takes the place of an update's worker, and leaves the factory's tip as the candidate without training."""
+    factory, names = state.line().factory, [files.TIP_WEIGHTS, files.TIP_GRAPH, files.REFERENCE]
+    with atomic(state.line().candidate_path) as partial:
+        partial.mkdir()
+        for name in names:
+            shutil.copy(factory.file(name), partial)
+        manifest = files.Manifest(kind="tip", architecture=factory.architecture, schema=factory.schema)
+        files.ModelFolder.seal(partial, manifest, names)
+    return Verdict("promoted", "copied")
+
+
+def zero_page(path, number):
+    """Of a SQLite file, counting from 1."""
+    with path.open("r+b") as file:
+        file.seek((number - 1) * 4096)
+        file.write(bytes(4096))
 
 
 def write_clip(path, frames, fps=30):

@@ -42,7 +42,7 @@ def augmented(image: np.ndarray, size: int, random: np.random.Generator) -> np.n
     return cv2.warpAffine(frame, turn, (size, size), borderMode=cv2.BORDER_REFLECT)
 
 
-class Frames:
+class ImageFiles:
     def __init__(self, paths: Sequence[Path], size: int, augment: bool = False) -> None:
         self.paths, self.size, self.augment = paths, size, augment
 
@@ -93,7 +93,7 @@ class FeatureCache:
         for view in range(views + 1):
             missing = [row for row, file in enumerate(files) if not self._whole(file[view], shape)]
             machine.wait_for_all()  # so that all see the same files missing
-            frames = Frames(paths, self.network.architecture.size, augment=True)
+            frames = ImageFiles(paths, self.network.architecture.size, augment=True)
             plan = in_batches(missing[machine.rank() :: machine.processes()], _TRUNK_BATCH[machine.device().type])
             for rows, batch in track(batches(frames, plan, view or None), len(plan), "trunk features"):
                 with torch.inference_mode(), machine.mixed_precision():

@@ -22,7 +22,7 @@ from ..models.schema import Schema
 from ..models.transformers_swin import is_transformers_swin
 from . import machine
 from .calibration import calibrate
-from .inputs import FeatureCache, Frames, Inputs
+from .inputs import FeatureCache, ImageFiles, Inputs
 from .journal import Journal, plot_curves
 from .loop import predict
 from .probes import make_probes
@@ -103,7 +103,7 @@ class Job:
         if self.frozen_trunk:
             inputs = self.features(paths, self.settings.cached_views if augment else 0)
         else:
-            inputs = Frames(paths, network.architecture.size, augment)
+            inputs = ImageFiles(paths, network.architecture.size, augment)
         return Labelled(inputs, label_matrix(examples, network.schema))
 
     def journal(self, network: SceneNet, examples: Sequence[Example], logs: Path | None = None) -> Journal:

@@ -1,11 +1,8 @@
-"""Which frames leave a full buffer first."""
+"""Which labelled frames leave a full buffer first."""
 
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-
-RECENT_S = 600
-RECENT_SHARE = 0.5  # of the buffer that recent frames may hold against labelled ones
 
 
 def commonest_first(labelled: Mapping[int, Mapping[str, str]]) -> Iterator[int]:

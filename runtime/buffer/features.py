@@ -20,25 +20,22 @@ def features_of(
     computed: dict[int, bytes] = {}
 
     def store() -> None:
-        with buffer.db.writing():
-            for frame, values in computed.items():
-                buffer.set_features(frame, backend.features_key, values)
-        computed.clear()
+        for frame, float16 in computed.items():
+            buffer.frames.set_features(frame, backend.features_key, float16)
 
     for frame in frames:
-        values = buffer.features(frame, backend.features_key)
-        if values is None:
-            png = buffer.picture(frame)
-            picture = from_png(png) if png else None
-            if picture is None:
+        float16 = buffer.frames.features(frame, backend.features_key)
+        if float16 is None:
+            png = buffer.frames.picture(frame)
+            if png is None:
                 continue
-            values = computed[frame] = (
-                backend.trunk(prepare(picture, architecture.size)[None]).astype(np.float16).tobytes()
-            )
+            prepared = prepare(from_png(png), architecture.size)
+            float16 = computed[frame] = backend.trunk(prepared[None]).astype(np.float16).tobytes()
         if len(computed) >= _WRITTEN_TOGETHER:
-            store()
-        features = np.frombuffer(values, np.float16).reshape(architecture.feature_shape)
+            buffer.db.write(store)
+            computed.clear()
+        features = np.frombuffer(float16, np.float16).reshape(architecture.feature_shape)
         if np.isfinite(features).all():
             yield frame, features
     if computed:
-        store()
+        buffer.db.write(store)

@@ -2,120 +2,185 @@
 
 import threading
 import time
-from contextlib import AbstractContextManager
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from ...core.errors import RoadsceneError
-from ...core.threads import background
-from ...data.images import to_png
+from ...data.images import from_png, to_png
 from ...data.metrics import uncertainty
-from ...models.schema import Schema
-from ..capture.camera import Capture, thumbnail
+from ...models.manifest import ModelFolder
+from ...models.schema import canonical
+from ..capture.camera import Capture
 from ..messages import Labelled, LabelRequest
 from ..troubles import Troubles
-from .buffer import Buffer, NewFrame, boot
-from .database import is_damage
-from .sampling import Look, Sampler
+from .buffer import Buffer, Span
+from .frames import NewFrame, boot
+from .sampling import Sampler, is_same_picture
 
 STRETCH_S = 20  # frames this close in time are held out together
-BREAK_S = 2.0  # a frame does not stand for a gap this long
+BREAK_S = 2.0  # a picture is not taken to have lasted through a gap this long
+RECENT_CAPTURES = 128  # of all cameras together, for a label whose span holds no kept frame
+CHECK_EVERY_S = 24 * 3600
+
+T = TypeVar("T")
 
 
-class _Offer(NamedTuple):
+class Offer(NamedTuple):
     capture: Capture
     features: np.ndarray
     probs: np.ndarray
 
 
-class _Standing(NamedTuple):
-    """The frame that stands for a camera's present."""
+@dataclass
+class _Sighting:
+    """A camera's newest: the picture that it showed, and for how long."""
 
-    frame: int
-    sighting: int
+    id: int
+    picture: np.ndarray
     from_ns: int
     to_ns: int
+    goes_on: bool = True  # until the camera shows something else
 
 
 class Recorder:
-    def __init__(self, buffer: Buffer, schema: Schema, trunk: str, troubles: Troubles) -> None:
-        self.buffer, self.schema, self.trunk, self.troubles = buffer, schema, trunk, troubles
-        self._offers: dict[str, _Offer] = {}
+    def __init__(self, buffer: Buffer, model: ModelFolder, features_key: str, troubles: Troubles) -> None:
+        self.buffer, self.model, self.features_key, self.troubles = buffer, model, features_key, troubles
+        buffer.db.on_salvage = lambda report: troubles.announce("buffer_replaced", {"reason": report})
+        self._offers: dict[str, Offer] = {}
+        self._recent: deque[Capture] = deque(maxlen=RECENT_CAPTURES if buffer.settings.quota_mb else 0)
         self._samplers: dict[str, Sampler] = {}
-        self._standing: dict[str, _Standing] = {}
+        self._sightings: dict[str, _Sighting] = {}
+        self._remembered_file: int | None = None
         self._recording = threading.Lock()
         self._first_ns = time.monotonic_ns()
-        self._every_s = min(max(buffer.settings.spacing_s / 2, 0.01), BREAK_S / 4)
-        with troubles.watching("buffer"):
-            if damage := buffer.db.set_aside_if_damaged():
-                troubles.announce("buffer_replaced", {"reason": damage})
 
-    def offer(self, capture: Capture, features: np.ndarray, probs: np.ndarray) -> None:
+    def offer(self, offer: Offer) -> None:
         """All that the frame loop does. Only a camera's newest offer is looked at."""
-        self._offers[capture.camera] = _Offer(capture, features, probs)
+        self._offers[offer.capture.camera] = offer
+        self._recent.append(offer.capture)
 
     def label(self, request: LabelRequest) -> Labelled:
         now_ns = time.monotonic_ns()
-        self._record()
-        return self.buffer.label_span(request, self.schema, now_ns)
+        self.model.schema.checked(request.labels)
+        span = Span.of(request, now_ns)
+        self.record()
 
-    def running(self) -> AbstractContextManager[None]:
-        def loop(stop: threading.Event) -> None:
-            while not stop.wait(self._every_s):
-                self._record()
-            self._record()
+        def keep_and_label() -> Labelled:
+            for capture in self._captures_missing_from(span, request.camera and canonical(request.camera)):
+                self._keep(capture, worth=0.0)
+            labelled = self.buffer.label_span(request, self.model.schema, now_ns)
+            self.buffer.quota.make_room(now_ns)
+            return labelled
 
-        return background({"recorder": loop})
+        return self._write(keep_and_label)
 
-    def _record(self) -> None:
+    def run(self, stop: threading.Event) -> None:
+        every_s = min(max(self.buffer.settings.spacing_s / 2, 0.01), BREAK_S / 4)
+        while not stop.wait(every_s):
+            self.record()
+        self.record()
+        with self.troubles.watching("buffer"):
+            self.buffer.db.checkpoint()
+
+    def check_now_and_then(self, stop: threading.Event) -> None:
+        while not stop.is_set():
+            with self.troubles.watching("buffer check"):
+                self.buffer.check(stop)
+            stop.wait(BREAK_S if "buffer check" in self.troubles.current else CHECK_EVERY_S)
+
+    def record(self) -> None:
         with self._recording:
             offers = [self._offers.pop(camera) for camera in list(self._offers)]
-            if not offers or not self.buffer.settings.quota_mb:
+            if offers and self.buffer.settings.quota_mb:
+                with self.troubles.watching("buffer"):
+                    self._record(offers)
+
+    def _record(self, offers: list[Offer]) -> None:
+        def consider_all() -> None:
+            # What is remembered is of no use after a transaction that failed, or in a file that has been replaced.
+            if self._remembered_file != self.buffer.db.identity:
+                self._sightings.clear()
+                self._samplers.clear()
+            self._remembered_file = None
+            for offer in offers:
+                self._consider(offer)
+
+        self._write(consider_all)
+        self._remembered_file = self.buffer.db.identity
+
+    def _write(self, action: Callable[[], T]) -> T:
+        """One transaction. If making room in it cost labelled frames, that is announced."""
+
+        def counting_drops() -> tuple[T, int]:
+            before = self.buffer.quota.dropped()
+            return action(), self.buffer.quota.dropped() - before
+
+        result, dropped = self.buffer.db.write(counting_drops)
+        if dropped:
+            reason = f"{dropped} labelled frames left the full buffer; raise buffer.quota_mb to keep more"
+            self.troubles.announce("labels_dropped", {"frames": dropped, "reason": reason})
+        return result
+
+    def _consider(self, offer: Offer) -> None:
+        capture = offer.capture
+        sampler = self._samplers.setdefault(capture.camera, Sampler(self.buffer.settings.spacing_s))
+        last = self._sightings.get(capture.camera)
+        if last and self._still_shows(last, capture):
+            return
+        since_ns = capture.captured_ns - last.from_ns if last else None
+        if since_ns is not None and since_ns < sampler.spacing_ns:
+            return
+
+        frame = self._kept_already(sampler, capture)
+        if frame is None:
+            doubt = float(uncertainty(self.model.schema, offer.probs[None])[0])
+            worth = sampler.worth(offer.features, doubt)
+            if since_ns is not None and not sampler.is_due(since_ns, worth):
                 return
-            with self.troubles.watching("buffer"):
-                try:
-                    with self.buffer.db.writing():
-                        self._standing |= {offer.capture.camera: self._consider(offer) for offer in offers}
-                except BaseException as error:  # what was rolled back must not be remembered
-                    self._standing.clear()
-                    self._samplers.clear()
-                    if is_damage(error):
-                        self.troubles.announce("buffer_replaced", {"reason": self.buffer.db.set_aside(error)})
-                    raise
-
-    def _consider(self, offer: _Offer) -> _Standing:
-        camera, now_ns = offer.capture.camera, offer.capture.captured_ns
-        sampler = self._samplers.setdefault(camera, Sampler(self.buffer.settings.spacing_s))
-        before = self._standing.get(camera)
-        if before and now_ns - before.to_ns < BREAK_S * 1e9 and self.buffer.extend(before.sighting, now_ns):
-            before = before._replace(to_ns=now_ns)
+            frame, sighting = self._keep(capture, worth)
+            self.buffer.frames.set_features(frame, self.features_key, offer.features.astype(np.float16).tobytes())
+            self.buffer.quota.make_room(capture.captured_ns)
+            sampler.remember(frame, capture.frame, offer.features)
         else:
-            before = None
-        if before and now_ns - before.from_ns < sampler.spacing_ns:
-            return before
-        look = Look.of(thumbnail(offer.capture.frame), offer.features)
-        if (twin := sampler.duplicate_of(look)) is not None:
-            if before and before.frame == twin:
-                return before
-            if sighting := self.buffer.sight(twin, camera, now_ns):
-                return _Standing(twin, sighting, now_ns, now_ns)
-            sampler.forget(twin)
-        worth = sampler.worth(look, float(uncertainty(self.schema, offer.probs[None])[0]))
-        if before and not sampler.is_due(now_ns - before.from_ns, worth):
-            return before
-        kept = self._keep(offer, worth)
-        sampler.remember(kept.frame, look)
-        return kept
-
-    def _keep(self, offer: _Offer, worth: float) -> _Standing:
-        camera, _, now_ns, frame, _ = offer.capture
-        stretch = self._first_ns // 10**9 + (now_ns - self._first_ns) // (STRETCH_S * 10**9) * STRETCH_S
-        features = offer.features.astype(np.float16).tobytes()
-        number = self.buffer.add(NewFrame(f"{boot()[:8]}-{stretch}", to_png(frame), len(features), worth))
-        self.buffer.set_features(number, self.trunk, features)
-        sighting = self.buffer.sight(number, camera, now_ns)
-        self.buffer.make_room(now_ns)
-        if sighting is None or not self.buffer.extend(sighting, now_ns):
+            sighting = self.buffer.frames.add_sighting(frame, capture.camera, capture.captured_ns)
+        if sighting is None or not self.buffer.frames.exists(frame):
             raise RoadsceneError("no room for a frame; free some disk, or see buffer.quota_mb and buffer.free_floor_mb")
-        return _Standing(number, sighting, now_ns, now_ns)
+        self._sightings[capture.camera] = _Sighting(sighting, capture.frame, capture.captured_ns, capture.captured_ns)
+
+    def _still_shows(self, sighting: _Sighting, capture: Capture) -> bool:
+        """Extends the sighting if so."""
+        sighting.goes_on = (
+            sighting.goes_on
+            and capture.captured_ns - sighting.to_ns < BREAK_S * 1e9
+            and is_same_picture(sighting.picture, capture.frame)
+            and self.buffer.frames.extend_sighting(sighting.id, capture.captured_ns)
+        )
+        if sighting.goes_on:
+            sighting.to_ns = capture.captured_ns
+        return sighting.goes_on
+
+    def _kept_already(self, sampler: Sampler, capture: Capture) -> int | None:
+        lookalike = sampler.lookalike_of(capture.frame)
+        png = None if lookalike is None else self.buffer.frames.picture(lookalike)
+        return lookalike if png and is_same_picture(from_png(png), capture.frame) else None
+
+    def _captures_missing_from(self, span: Span, camera: str | None) -> list[Capture]:
+        """For each camera that has no kept frame in the span, its last capture there."""
+        served = self.buffer.frames.seen_in(*span)
+        in_span = [capture for capture in self._recent.copy() if span.from_ns <= capture.captured_ns <= span.to_ns]
+        last = {capture.camera: capture for capture in in_span}
+        return [capture for name, capture in last.items() if name not in served and camera in (None, name)]
+
+    def _keep(self, capture: Capture, worth: float) -> tuple[int, int | None]:
+        """Returns the frame and its sighting."""
+        stretches = (capture.captured_ns - self._first_ns) // (STRETCH_S * 10**9)
+        group = f"{boot()[:8]}-{self._first_ns // 10**9 + stretches * STRETCH_S}"
+        captured_at = round(time.time() - (time.monotonic_ns() - capture.captured_ns) / 1e9, 3)
+        feature_bytes = self.model.architecture.feature_bytes
+        new = NewFrame(group, to_png(capture.frame), feature_bytes, worth, capture.camera, captured_at)
+        frame = self.buffer.frames.add(new)
+        return frame, self.buffer.frames.add_sighting(frame, capture.camera, capture.captured_ns)

@@ -3,47 +3,67 @@
 from collections import deque
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
-DUPLICATE_LEVELS = 1.5  # mean difference between two thumbnails
+ALIKE_LEVELS = 1.5  # mean difference between two thumbnails
+CHANGED_LEVELS = 12  # more than a sensor's noise, once a frame has been scaled down
+CHANGED_SHARE = 0.001  # of a picture's values: the first streaks of rain change more than this
 INTERESTING = 0.35  # worth from which frames are kept at the closest spacing
 DULL_SPACINGS = 3
 REMEMBERED = 256
 
 
-class Look(NamedTuple):
-    """What a frame is compared by."""
+def thumbnail(frame: np.ndarray) -> np.ndarray:
+    return cv2.resize(frame, (16, 16), interpolation=cv2.INTER_AREA).astype(np.int16)
 
+
+def signature(features: np.ndarray) -> np.ndarray:
+    """A frame's mean trunk features, of length one."""
+    mean = features.mean(0, np.float32)
+    return mean / max(np.linalg.norm(mean), 1e-9)
+
+
+def is_same_picture(frame: np.ndarray, other: np.ndarray) -> bool:
+    """Whether what is true of one is true of the other, so that one can carry the other's label."""
+    if frame.shape != other.shape:
+        return False
+    difference = cv2.absdiff(frame, other)
+    few_changes = np.count_nonzero(difference > CHANGED_LEVELS) < CHANGED_SHARE * difference.size
+    return bool(few_changes and np.abs(thumbnail(frame) - thumbnail(other)).mean() < ALIKE_LEVELS)
+
+
+class _KeptFrame(NamedTuple):
+    id: int
     thumbnail: np.ndarray
-    signature: np.ndarray  # its mean trunk features, of length one
-
-    @classmethod
-    def of(cls, thumbnail: np.ndarray, features: np.ndarray) -> "Look":
-        mean = features.mean(0)
-        return cls(thumbnail.astype(np.int16), mean / max(np.linalg.norm(mean), 1e-9))
+    signature: np.ndarray
 
 
 class Sampler:
+    """For one camera."""
+
     def __init__(self, spacing_s: float) -> None:
         self.spacing_ns = spacing_s * 1e9
-        self._kept: deque[tuple[int, Look]] = deque(maxlen=REMEMBERED)
+        self._kept: deque[_KeptFrame] = deque(maxlen=REMEMBERED)
 
-    def duplicate_of(self, look: Look) -> int | None:
+    def lookalike_of(self, frame: np.ndarray) -> int | None:
+        """The kept frame that is likeliest to be the same picture, if any is near."""
         if not self._kept:
             return None
-        differences = np.abs(np.stack([kept.thumbnail for _, kept in self._kept]) - look.thumbnail).mean((1, 2, 3))
-        return self._kept[int(differences.argmin())][0] if differences.min() < DUPLICATE_LEVELS else None
+        thumbnails = np.stack([kept.thumbnail for kept in self._kept])
+        differences = np.abs(thumbnails - thumbnail(frame)).mean((1, 2, 3))
+        return self._kept[int(differences.argmin())].id if differences.min() < ALIKE_LEVELS else None
 
-    def worth(self, look: Look, uncertainty: float) -> float:
+    def worth(self, features: np.ndarray, uncertainty: float) -> float:
         """From 0 to 2: how unlike the kept frames it is, and how unsure the model is."""
-        likeness = max((float(kept.signature @ look.signature) for _, kept in self._kept), default=0.0)
-        return min(5 * (1 - likeness), 1.0) + uncertainty
+        own = signature(features)
+        likeness = max((float(kept.signature @ own) for kept in self._kept), default=0.0)
+        novelty = min(5 * (1 - likeness), 1.0)
+        return novelty + uncertainty
 
     def is_due(self, since_ns: int, worth: float) -> bool:
-        return since_ns >= self.spacing_ns * (1 if worth >= INTERESTING else DULL_SPACINGS)
+        spacings = 1 if worth >= INTERESTING else DULL_SPACINGS
+        return since_ns >= spacings * self.spacing_ns
 
-    def remember(self, frame: int, look: Look) -> None:
-        self._kept.append((frame, look))
-
-    def forget(self, frame: int) -> None:
-        self._kept = deque((entry for entry in self._kept if entry[0] != frame), maxlen=REMEMBERED)
+    def remember(self, number: int, frame: np.ndarray, features: np.ndarray) -> None:
+        self._kept.append(_KeptFrame(number, thumbnail(frame), signature(features)))

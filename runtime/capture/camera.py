@@ -26,10 +26,6 @@ class Capture(NamedTuple):
     fault: Problem | None
 
 
-def thumbnail(frame: np.ndarray) -> np.ndarray:
-    return cv2.resize(frame, (16, 16), interpolation=cv2.INTER_AREA)
-
-
 def is_covered(frame: np.ndarray) -> bool:
     """Averaging takes out the sensor noise that a blind camera amplifies."""
     small = cv2.resize(frame, (32, 32), interpolation=cv2.INTER_AREA)

@@ -11,7 +11,7 @@ import cv2
 from ...core.errors import RoadsceneError
 from ...data import rendered_drive
 from ...data.images import images_in, is_image, read_image
-from ...data.videos import Frames, video_frames
+from ...data.videos import TimedImages, video_frames
 from ...models.schema import canonical
 from ..settings import DaemonSettings
 
@@ -33,7 +33,7 @@ class Source(NamedTuple):
         return self.kind in ("index", "device", "url", "gstreamer")
 
 
-Read = Callable[[Source, float], Frames]
+Read = Callable[[Source, float], TimedImages]
 
 
 def parse_sources(texts: Sequence[str]) -> list[Source]:
@@ -67,7 +67,7 @@ def without_secrets(text: str) -> str:
     return re.sub(r"""(?is)(pass\w*|pw\w*|token|key|secret|auth\w*)"?\s*(=|to ").*""", r"\1=***", text)
 
 
-def frames(source: Source, folder_fps: float) -> Frames:
+def frames(source: Source, folder_fps: float) -> TimedImages:
     """Of a source that is not live."""
     if source.kind == "video":
         return video_frames(Path(source.address))
@@ -79,7 +79,7 @@ def frames(source: Source, folder_fps: float) -> Frames:
     )
 
 
-def _image_frames(path: Path, interval_s: float) -> Frames:
+def _image_frames(path: Path, interval_s: float) -> TimedImages:
     usable = False
     for file in images_in(path) if path.is_dir() else [path]:
         try:

@@ -28,7 +28,7 @@ class Control:
 
     def label(
         self,
-        labels: Mapping[str, str],
+        labels: Mapping[str, str | None],
         *,
         origin: str,
         camera: str | None = None,
@@ -36,11 +36,20 @@ class Control:
         from_ns: int | None = None,
         to_ns: int | None = None,
     ) -> Labelled:
-        """Labels the last seconds, or a span of `captured_ns`. The label is on disk when this returns."""
+        """Labels the last seconds, or a span of `captured_ns`. A class of None is "cannot tell".
+
+        The label is on disk when this returns.
+        """
         return self.send(messages.LabelRequest(dict(labels), origin, camera, last_s, from_ns, to_ns), Labelled)
 
     def withdraw(self, label_id: int) -> Labelled:
         return self.send(messages.WithdrawRequest(label_id), Labelled)
+
+    def withdraw_batch(self, batch_id: int) -> Labelled:
+        return self.send(messages.WithdrawRequest(batches=[batch_id]), Labelled)
+
+    def withdraw_origin(self, origin: str) -> Labelled:
+        return self.send(messages.WithdrawRequest(origins=[origin]), Labelled)
 
     def parked(self, value: bool) -> None:
         self.send(messages.ParkedRequest(value), dict)

@@ -10,10 +10,12 @@ from ...data.guesses import read_guesses
 from ...data.images import from_png, read_image, to_jpeg
 from ...data.tables import read_table, write_table
 from ...models.schema import Schema, canonical
-from ..buffer.exchange import queue
+from ..buffer.labelling_queue import labelling_queue
+from ..buffer.labels import Batch
+from ..buffer.origins import CONSOLE
+from ..messages import WithdrawRequest
 from ..state import State
 
-ORIGIN = "console"
 BUDGET = 100
 _PICTURE_WIDTH = 896
 
@@ -29,43 +31,50 @@ class Labelling(Protocol):
 
     def picture(self, number: int) -> bytes: ...
 
-    def answer(self, number: int, labels: dict[str, str]) -> None:
-        """An attribute that is left out is one that the person cannot tell. It is on disk when this returns."""
+    def answer(self, number: int, labels: dict[str, str | None]) -> None:
+        """None is "cannot tell", and no attribute at all skips the picture. It is on disk when this returns."""
         ...
 
     def undo(self, number: int) -> None: ...
 
 
 class BufferLabelling:
+    """All that is answered while this console runs is one batch."""
+
     def __init__(self, state: State) -> None:
         self.state = state
-        self._answered: dict[int, int | None] = {}  # each frame's label, if it got one
+        self._sitting = Batch(CONSOLE)
+        self._answered: dict[int, int | None] = {}  # each frame's label; None where it was skipped
 
     def questions(self) -> list[Question]:
-        buffer, schema = self.state.buffer(), self.state.versions().factory.schema
-        known = buffer.labelled()
-        seen = {*self._answered, *(number for number, frame in known.items() if ORIGIN in frame.origins)}
-        return [
-            Question(frame, schema.named(probs.tolist()), known[frame].labels if frame in known else {})
-            for frame, probs in queue(self.state, buffer, BUDGET, seen).items()
-        ]
+        buffer, factory = self.state.buffer(), self.state.line().factory
+        queue = labelling_queue(buffer, factory, *self.state.open_model(), BUDGET, skipped=self._answered)
+        questions = []
+        for frame, probs in queue.items():
+            known = {attribute: answer.name for attribute, answer in buffer.labels.answers(frame).items()}
+            usable = {a: name for a, name in known.items() if name and name in factory.schema.attributes.get(a, ())}
+            questions.append(Question(frame, factory.schema.named(probs.tolist()), usable))
+        return questions
 
     def picture(self, number: int) -> bytes:
-        png = self.state.buffer().picture(number)
-        if not png or (frame := from_png(png)) is None:
+        png = self.state.buffer().frames.picture(number)
+        if png is None:
             raise RoadsceneError(f"frame {number} has left the buffer")
-        return to_jpeg(frame, _PICTURE_WIDTH)
+        return to_jpeg(from_png(png), _PICTURE_WIDTH)
 
-    def answer(self, number: int, labels: dict[str, str]) -> None:
-        buffer, labels = self.state.buffer(), self.state.versions().factory.schema.checked(labels)
-        with buffer.db.writing():
-            if labels and not buffer.picture(number):
+    def answer(self, number: int, labels: dict[str, str | None]) -> None:
+        buffer, classes = self.state.buffer(), self.state.line().factory.schema.checked(labels)
+
+        def label() -> int:
+            if not buffer.frames.exists(number):
                 raise RoadsceneError(f"frame {number} has left the buffer; skip it")
-            self._answered[number] = buffer.label([number], labels, ORIGIN).id if labels else None
+            return buffer.labels.add([number], classes, CONSOLE, self._sitting).id
+
+        self._answered[number] = buffer.db.write(label) if classes else None
 
     def undo(self, number: int) -> None:
         if (label := self._answered.pop(number, None)) is not None:
-            self.state.buffer().withdraw(label)
+            self.state.buffer().withdraw(WithdrawRequest(label))
 
 
 class RoundLabelling:
@@ -90,8 +99,9 @@ class RoundLabelling:
     def picture(self, number: int) -> bytes:
         return to_jpeg(read_image(self.table.parent / self._path(number)), _PICTURE_WIDTH)
 
-    def answer(self, number: int, labels: dict[str, str]) -> None:
-        cells = dict.fromkeys(self.schema.attributes, "") | self.schema.checked(labels)
+    def answer(self, number: int, labels: dict[str, str | None]) -> None:
+        classes = self.schema.checked(labels)
+        cells = {attribute: classes.get(attribute) or "" for attribute in self.schema.attributes}
         rows = [row | cells if row["path"] == self._path(number) else row for row in self._rows()]
         header = list(dict.fromkeys(name for row in rows for name in row))
         write_table(self.table, header, [[row.get(name, "") for name in header] for row in rows])

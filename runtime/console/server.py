@@ -29,7 +29,7 @@ MAX_REQUEST_BYTES = 64 << 10
 
 class Arguments(msgspec.Struct, forbid_unknown_fields=True):
     id: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = 0
-    labels: dict[str, str] = {}
+    labels: dict[str, str | None] = {}
     camera: str = ""
     version: str | None = None
 

@@ -1,13 +1,15 @@
 """Commands on a state folder: through its daemon, or on the folder itself while that is stopped."""
 
+import os
 import time
 
 import msgspec
 
 from ..client import Control
-from ..messages import BufferStatus, Labelled, LabelRequest, Outcome, Status, UpdateStatus
+from ..messages import BufferStatus, Labelled, LabelRequest, Outcome, Status, UpdateStatus, WithdrawRequest
 from ..state import State
 from ..troubles import Troubles
+from ..versions.ledger import FACTORY
 
 
 class History(msgspec.Struct):
@@ -23,10 +25,10 @@ class Commands:
     def label(self, request: LabelRequest) -> Labelled:
         if self.state.running:
             return self.control.send(request, Labelled)
-        return self.state.buffer().label_span(request, self.state.versions().factory.schema, time.monotonic_ns())
+        return self.state.buffer().label_span(request, self.state.line().factory.schema, time.monotonic_ns())
 
-    def withdraw(self, label: int) -> Labelled:
-        return self.control.withdraw(label) if self.state.running else self.state.buffer().withdraw(label)
+    def withdraw(self, request: WithdrawRequest) -> Labelled:
+        return self.state.buffer().withdraw(request)
 
     def update(self) -> Outcome:
         if self.state.running:
@@ -34,33 +36,43 @@ class Commands:
 
         from ..updates.child import run_update
 
-        return run_update(self.state)
+        parent = self.state.line().load_current(lambda model: model).number
+        return run_update(self.state, self.state.settings().backend, parent)
 
     def rollback(self, version: str | None) -> Outcome:
         if self.state.running:
             return self.control.rollback(version)
-        return self.state.versions().rollback(version, self.state.buffer().newest_label())
+        line = self.state.line()
+        return line.rollback(line.rollback_target(version), self.state.buffer().labels.newest())
 
     def history(self) -> History:
-        versions = self.state.versions()
-        ledger = versions.ledger()
-        return History(versions.name(ledger.current), [versions.name(n) for n in (0, *ledger.versions)], ledger.history)
+        line = self.state.line()
+        ledger = line.ledger()
+        versions = [line.name(number) for number in (FACTORY, *sorted(ledger.versions))]
+        return History(line.name(ledger.current), versions, ledger.history)
 
     def status(self) -> Status:
         if self.state.running:
             return self.control.status()
 
-        versions, buffer, troubles = self.state.versions(), self.state.buffer(), Troubles(lambda *_: None)
-        ledger = versions.ledger()
+        line, buffer, troubles = self.state.line(), self.state.buffer(), Troubles(lambda *_: None)
+        ledger = line.ledger()
         status = Status(
             running=self.state.claimed,
-            model=versions.name(ledger.current),
+            model=line.name(ledger.current),
             buffer=BufferStatus(),
             update=UpdateStatus(last=ledger.last),
             troubles=troubles.current,
         )
         with troubles.watching("buffer"):
-            status.buffer, status.update.new_labels = buffer.status(), buffer.labelled_since(ledger.attempted_through)
-        if status.running:
-            status.troubles["control"] = "the daemon has no control socket: it is starting, or the folder is read-only"
+            status.buffer, status.losses = buffer.status(), buffer.losses()
+            status.update.new_labels = buffer.labels.count_learnable_since(
+                ledger.attempted_through, line.factory.schema
+            )
+            with troubles.watching("quota"):
+                buffer.refuse_if_over_quota()
+        if not os.access(self.state.path, os.W_OK):
+            troubles.report("control", "the state folder is read-only, so a daemon on it cannot be seen or reached")
+        elif status.running:
+            troubles.report("control", "the daemon has no control socket yet; it is starting")
         return status

@@ -1,18 +1,17 @@
 """The control socket: one JSON request, one JSON reply."""
 
+import logging
 import os
 import shutil
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import msgspec
 import zmq
 
 from ...core.errors import RoadsceneError
-from ...core.threads import background
 from .. import messages
 from ..buffer.recorder import Recorder
 from ..client.commands import short_path
@@ -21,6 +20,8 @@ from ..settings import ControlSettings
 from ..state import State
 from ..troubles import SURVIVABLE, Troubles
 from ..updates.learner import Learner
+
+log = logging.getLogger(__name__)
 
 _POLL_MS = 100
 _OPERATIONS = "label, withdraw, parked, update, rollback, status"
@@ -57,15 +58,12 @@ class ControlServer:
             raise RoadsceneError("control.group needs a control.endpoint outside the state folder, which stays private")
         self._waiting: list[_Waiting] = []
 
-    def running(self, parts: Parts) -> AbstractContextManager[None]:
-        self.parts = parts
-        return background({"control": self._serve})
-
     def _bind_private(self) -> None:
         """A folder that is full or read-only may mend, and labels must not wait for that."""
         with self.troubles.watching("control"):
             if not os.access(self.state.path, os.W_OK):
                 raise RoadsceneError(f"{self.state.path} is read-only, so it has no control socket")
+            self.state.hold()
             bind(self._private, short_path(self._folder))
             self.state.control_socket.chmod(0o600)
 
@@ -85,7 +83,7 @@ class ControlServer:
             raise RoadsceneError(f"control.group: there is no group {group!r}") from error
         path.chmod(0o660 if group else 0o600)
 
-    def _serve(self, stop: threading.Event) -> None:
+    def serve(self, parts: Parts, stop: threading.Event) -> None:
         poller = zmq.Poller()
         for socket in (self._private, self._shared):
             poller.register(socket, zmq.POLLIN)
@@ -94,7 +92,7 @@ class ControlServer:
                 self._bind_private()
             for socket, _ in poller.poll(_POLL_MS):
                 *envelope, body = socket.recv_multipart()
-                self._waiting.append(_Waiting(socket, envelope, self._answer(body, socket is self._private)))
+                self._waiting.append(_Waiting(socket, envelope, self._answer(parts, body, socket is self._private)))
             self._reply()
         self._reply()
         os.close(self._folder)
@@ -108,11 +106,11 @@ class ControlServer:
                 reply = {"ok": True, **msgspec.to_builtins(entry.answer.result())}
             entry.socket.send_multipart([*entry.envelope, msgspec.json.encode(reply)])
 
-    def _answer(self, body: bytes, owner: bool) -> Future[Any]:
+    def _answer(self, parts: Parts, body: bytes, owner: bool) -> Future[Any]:
         """An update's answer comes later, and other requests are served meanwhile."""
         answer: Future[Any] = Future()
         try:
-            result = self._perform(msgspec.json.decode(body, type=messages.Request), owner)
+            result = self._perform(parts, msgspec.json.decode(body, type=messages.Request), owner)
             if isinstance(result, Future):
                 return result
             answer.set_result(result)
@@ -120,15 +118,19 @@ class ControlServer:
             answer.set_exception(RoadsceneError(f"bad request: {error}; `op` is one of {_OPERATIONS}"))
         except SURVIVABLE as error:
             answer.set_exception(error)
+        except Exception as error:  # a bug, of any kind: the client must not be left waiting
+            log.exception("a control request failed")
+            self.troubles.report("control thread", f"a request failed: {error!r}")
+            answer.set_exception(error)
         return answer
 
-    def _perform(self, request: messages.Request, owner: bool) -> object:
-        recorder, learner, status, view = self.parts
+    def _perform(self, parts: Parts, request: messages.Request, owner: bool) -> object:
+        recorder, learner, status, view = parts
         match request:
             case messages.LabelRequest():
                 return recorder.label(request)
             case messages.WithdrawRequest():
-                return recorder.buffer.withdraw(request.id)
+                return recorder.buffer.withdraw(request)
             case messages.ParkedRequest():
                 learner.parked = request.value
                 return {"parked": request.value}

@@ -122,12 +122,12 @@ def _model(settings: DaemonSettings) -> str:
 
     state = State(settings.state)
     own = not settings.model and state.record()
-    model = state.versions().factory if own else ready(ModelFolder.named(settings.model or "starter"))
+    model = state.line().factory if own else ready(ModelFolder.named(settings.model or "starter"))
     if model.verified().manifest.kind != "bundle":
         return f"{model.path} is a whole checkpoint, which `run` will export"
     backend, _ = open_backend(settings.backend, model)
     if backend.unused_gpu:
         raise RoadsceneError(backend.unused_gpu)
-    if own:
-        backend.load_tip(state.versions().folder(state.versions().ledger().current))
+    if own and (problem := state.line().load_current(backend.load_tip).passed_over):
+        raise RoadsceneError(problem)
     return f"{model.path} is whole, and matches its reference on {backend}"

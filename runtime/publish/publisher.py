@@ -14,6 +14,7 @@ from .sockets import Curve, bind, open_socket, socket_file
 log = logging.getLogger(__name__)
 
 _WARNINGS = {"camera_lost", "trouble", "buffer_replaced", "factory_restored", "rollback"}
+_WARNINGS |= {"labels_dropped", "ledger_rebuilt", "versions_pruned"}
 
 
 class Publisher:

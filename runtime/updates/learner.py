@@ -3,15 +3,16 @@
 import threading
 import time
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from ...core.threads import background
+from ...core.errors import RoadsceneError
 from ..buffer.buffer import Buffer
-from ..messages import BufferStatus, Outcome, UpdateStatus
+from ..messages import BufferStatus, Losses, Outcome, UpdateStatus
 from ..state import State
 from ..troubles import SURVIVABLE, Troubles
+from ..versions.line import ALREADY_CURRENT
 from ..versions.live_model import LiveModel
 from .child import Interrupted, run_update
 from .schedule import Schedule
@@ -22,21 +23,30 @@ SAVE_RUNNING_TIME_S = 60.0
 RETRY_S = 60.0  # after an update that could not even be recorded
 
 
+class Summary(NamedTuple):
+    """What `status` says of the disk. The frame loop must be able to send it without waiting."""
+
+    buffer: BufferStatus
+    losses: Losses
+    new_labels: int
+    last: Outcome | None
+
+
 class Learner:
     def __init__(self, state: State, buffer: Buffer, model: LiveModel, schedule: Schedule, troubles: Troubles) -> None:
         self.state, self.buffer, self.model, self.schedule, self.troubles = state, buffer, model, schedule, troubles
-        self.versions = model.versions
+        self.line = model.line
         self.parked = False
-        self.buffer_status = BufferStatus()
-        self._status = UpdateStatus()
+        self.summary = Summary(BufferStatus(), Losses(), 0, None)
+        self._activity: Literal["idle", "running", "paused"] = "idle"
         self._asked: Future[Outcome] | None = None
         self._asking = threading.Lock()
-        self._saved_at = self._retry_at = self._kept_up_at = time.monotonic()
-        self.refresh()
+        self._saved_at = self._retry_at = time.monotonic()
+        self._kept_up_at = float("-inf")
 
     @property
     def status(self) -> UpdateStatus:
-        return msgspec.structs.replace(self._status, parked=self.parked)
+        return UpdateStatus(self._activity, self.parked, self.summary.new_labels, self.summary.last)
 
     def update_now(self) -> Future[Outcome]:
         """Joins the update that is running, if there is one."""
@@ -45,91 +55,109 @@ class Learner:
             return self._asked
 
     def rollback(self, version: str | None) -> Outcome:
-        return self._take_effect(self.versions.rollback(version, self.buffer.newest_label()))
+        target = self.line.rollback_target(version)
+        outcome = self.line.rollback(target, self.buffer.labels.newest())
+        self.model.follow()
+        self.refresh()
+        if self.model.number != target:
+            raise RoadsceneError(self.troubles.current.get("version", "another rollback came at the same time"))
+        if outcome.reason != ALREADY_CURRENT:
+            self.troubles.announce("rollback", msgspec.to_builtins(outcome))
+        return outcome
 
     def refresh(self) -> None:
-        """Reads the disk for `status`, which the frame loop must be able to send without waiting."""
-        self._ledger = self.versions.ledger()
-        self._status.last = self._ledger.last
+        """Reads the disk for `status`. Any thread may call it."""
+        buffer, losses, new_labels, last = self.summary
         with self.troubles.watching("labels"):
-            self.buffer_status = self.buffer.status()
-            self._status.new_labels = self.buffer.labelled_since(self._ledger.attempted_through)
+            buffer, losses = self.buffer.status(), self.buffer.losses()
+            with self.troubles.watching("quota"):
+                self.buffer.refuse_if_over_quota()
+            with self.troubles.watching("ledger"):
+                ledger = self.line.ledger()
+                new_labels = self.buffer.labels.count_learnable_since(
+                    ledger.attempted_through, self.line.factory.schema
+                )
+                last = ledger.last
+        self.summary = Summary(buffer, losses, new_labels, last)
 
-    def running(self) -> AbstractContextManager[None]:
-        return background({"learner": self._loop})
-
-    def _loop(self, stop: threading.Event) -> None:
-        while not stop.wait(POLL_S):
+    def run(self, stop: threading.Event) -> None:
+        while not stop.is_set():
             if self._asked:
                 self._update(stop, scheduled=False)
             elif self._keep_up() and self._is_due():
                 self._update(stop, scheduled=True)
+            stop.wait(POLL_S)
         self._save_running_time()
 
     def _keep_up(self) -> bool:
-        """Whether it was time to."""
+        """With the disk, once a second. Returns whether it was time to."""
         if time.monotonic() - self._kept_up_at < REFRESH_S:
             return False
         self._kept_up_at = time.monotonic()
         self.refresh()
-        if self.versions.name(self._ledger.current) != self.model.version:  # another process changed it
-            with self.troubles.watching("versions"):
-                self.model.follow()
+        if "ledger" not in self.troubles.current:
+            with self.troubles.watching("tip"):
+                self.model.follow()  # another process may have changed the current version
         return True
 
     def _is_due(self) -> bool:
-        now = time.monotonic()
-        unsaved = self._ledger.attempt_time is None or "state" in self.troubles.current
-        if unsaved or now - self._saved_at >= SAVE_RUNNING_TIME_S:
-            self._save_running_time()
-        began, running_s = self._ledger.attempt_time, self._ledger.running_s + now - self._saved_at
-        if began is None or now < self._retry_at:
+        if "ledger" in self.troubles.current or time.monotonic() < self._retry_at:
             return False
-        return self.schedule.is_due(began, time.time(), running_s, self._status.new_labels, self.parked)
+        with self.troubles.watching("ledger"):
+            ledger, unsaved_s = self.line.ledger(), time.monotonic() - self._saved_at
+            if ledger.attempt_time is None or unsaved_s >= SAVE_RUNNING_TIME_S or "state" in self.troubles.current:
+                self._save_running_time()
+            if ledger.attempt_time is not None:
+                running_s, new_labels = ledger.running_s + unsaved_s, self.summary.new_labels
+                return self.schedule.is_due(ledger.attempt_time, time.time(), running_s, new_labels, self.parked)
+        return False
 
     def _save_running_time(self) -> None:
-        with self.troubles.watching("state"), self.versions.editing() as self._ledger:
+        with self.troubles.watching("state"):
             now = time.monotonic()
-            self._ledger.attempt_time = self._ledger.attempt_time or time.time()
-            self._ledger.running_s, self._saved_at = self._ledger.running_s + now - self._saved_at, now
+            self.line.add_running_time(now - self._saved_at)
+            self._saved_at = now
 
     def _update(self, stop: threading.Event, scheduled: bool) -> None:
-        was_parked = False
+        """Whoever asked for it gets an answer, whatever happens."""
+        self._activity = "running"
+        self.troubles.announce("update_started", {"reason": "scheduled" if scheduled else "asked for"})
+        try:
+            outcome = self._run_and_swap(stop, scheduled)
+        except BaseException as error:
+            self._retry_at = time.monotonic() + RETRY_S
+            self.troubles.announce("update_skipped", {"reason": str(error), "version": self.model.version})
+            self._finish().set_exception(error)
+            if not isinstance(error, SURVIVABLE):
+                raise
+        else:
+            self.troubles.announce(f"update_{outcome.outcome}", msgspec.to_builtins(outcome))
+            self._finish().set_result(outcome)
+
+    def _finish(self) -> Future[Outcome]:
+        self._activity, self._saved_at = "idle", time.monotonic()
+        with self._asking:
+            asked, self._asked = self._asked or Future(), None
+        return asked
+
+    def _run_and_swap(self, stop: threading.Event, scheduled: bool) -> Outcome:
+        has_been_parked = scheduled
 
         def may_run() -> bool:
             """An update that was asked for starts anywhere, but it too pauses when the vehicle drives off."""
-            nonlocal was_parked
+            nonlocal has_been_parked
             if stop.is_set():
                 raise Interrupted("the daemon stopped during the update")
             self._keep_up()
-            was_parked |= self.parked or scheduled
-            allowed = self.parked or not (self.schedule.settings.only_parked and was_parked)
-            self._status.state = "running" if allowed else "paused"
-            return allowed
+            has_been_parked = has_been_parked or self.parked
+            has_driven_off = has_been_parked and not self.parked
+            should_pause = has_driven_off and self.schedule.settings.only_parked
+            self._activity = "paused" if should_pause else "running"
+            return not should_pause
 
-        self._status.state = "running"
-        self.troubles.announce("update_started", {"reason": "scheduled" if scheduled else "asked for"})
-        result: Outcome | BaseException
-        try:
-            outcome = run_update(self.state, self.model.backend.name, scheduled=scheduled, may_run=may_run)
-            result = self._take_effect(outcome)
-        except SURVIVABLE as error:
-            result, self._retry_at = error, time.monotonic() + RETRY_S
-            self.troubles.announce("update_skipped", {"reason": str(error), "version": self.model.version})
-        self._status.state, self._saved_at = "idle", time.monotonic()
-        with self._asking:
-            asked, self._asked = self._asked or Future(), None
-        if isinstance(result, BaseException):
-            asked.set_exception(result)
-        else:
-            asked.set_result(result)
-
-    def _take_effect(self, outcome: Outcome) -> Outcome:
+        self.model.follow()
+        backend, parent = self.model.backend.name, self.model.number
+        outcome = run_update(self.state, backend, parent, scheduled=scheduled, may_run=may_run)
         self.model.follow()
         self.refresh()
-        if outcome.outcome == "promoted" and outcome.version != self.model.version:
-            reason = self._ledger.history[-1].reason
-            outcome = msgspec.structs.replace(outcome, outcome="rejected", reason=reason, version=self.model.version)
-        kind = "rollback" if outcome.outcome == "rollback" else f"update_{outcome.outcome}"
-        self.troubles.announce(kind, msgspec.to_builtins(outcome))
         return outcome

@@ -7,56 +7,59 @@ from pathlib import Path
 from ...core.storage import PARTIAL, DamagedError, atomic, remove
 from ...export.on_demand import export_in_child, ready
 from ...models.manifest import MANIFEST, ModelFolder
-from ..state import State, StateRecord
 from ..troubles import Announce
-from .line import FACTORY, Versions
+from .line import Line, lines_in
 
-KEPT_LINES = 3
+WHOLE_LINES = 3  # older ones are retired
 _LINE_DIGITS = 8
 
 
-def install(state: State, model: str | None, announce: Announce) -> Versions:
-    """The line of versions for this MODEL. With none, the line that was last in use, or else the starter's."""
-    record = state.record()
-    source = None if record and not model else ModelFolder.named(model or "starter")
-    path = state.lines / (source.identity[:_LINE_DIGITS] if source else state.settings().line)
-    for leftover in (*state.path.glob(f"{PARTIAL}*"), *path.glob(f"{PARTIAL}*")):
-        with suppress(OSError):  # on a read-only disk it can wait
-            remove(leftover)
+def install(lines: Path, model: str, announce: Announce) -> Line:
+    """The line of versions for this MODEL, which is started if there is none."""
+    source = ModelFolder.named(model)
+    line = Line(lines / source.identity[:_LINE_DIGITS])
     try:
-        installed = ModelFolder(path / FACTORY).verified()
+        installed = ModelFolder(line.factory_path).verified()
         # A bundle of the same weights may bring a retention set or INT8. The updates still fit it.
-        if not source or source.manifest.kind != "bundle" or source.manifest == installed.manifest:
-            return Versions(path)
+        if source.manifest.kind != "bundle" or source.manifest == installed.manifest:
+            return line
     except DamagedError as error:
-        source = source or _original(state.settings(), error)
-        if (path / FACTORY).exists():
+        if line.factory_path.exists():
             announce("factory_restored", {"reason": str(error)})
-
-    staged = path / f"{PARTIAL}{FACTORY}"
-    _copy_as_bundle(ready(source), staged)
-    with atomic(path / FACTORY) as partial:
-        staged.rename(partial)
-        remove(path / FACTORY)
-    others = sorted(set(state.lines.iterdir()) - {path}, key=lambda other: other.stat().st_mtime)
-    for other in others[: max(len(others) + 1 - KEPT_LINES, 0)]:
-        if not record or other.name != record.line:
-            remove(other)
-    return Versions(path)
+    _copy_factory(source, line)
+    return line
 
 
-def _original(record: StateRecord, damage: DamagedError) -> ModelFolder:
-    with suppress(DamagedError):
-        source = ModelFolder.named(record.source or "starter")
-        if source.identity.startswith(record.line):
-            return source
-    raise DamagedError(f"{damage}; start with --model to put it back, and the updates will be kept")
+def resume(line: Line, original: str, announce: Announce) -> Line:
+    """The line that was last in use. A damaged factory bundle is copied again from the `original` MODEL."""
+    try:
+        ModelFolder(line.factory_path).verified()
+    except DamagedError as damage:
+        with suppress(DamagedError):
+            if ModelFolder.named(original).identity.startswith(line.id):
+                return install(line.path.parent, original, announce)
+        raise DamagedError(f"{damage}; start with --model to put it back, and the updates will be kept") from damage
+    return line
 
 
-def _copy_as_bundle(source: ModelFolder, target: Path) -> None:
-    if source.manifest.kind != "bundle":
-        export_in_child(source, target)
-        return
-    target.mkdir(parents=True)
-    for file in (*map(source.file, source.manifest.files), source.path / MANIFEST):
-        shutil.copyfile(file, target / file.name)
+def tidy(line: Line, announce: Announce) -> None:
+    """Once the daemon runs on this line: clears what a power cut left half-written, and retires old lines."""
+    for leftover in line.path.glob(f"{PARTIAL}*"):
+        remove(leftover)
+    others = [other for other in lines_in(line.path.parent) if other.id != line.id and other.factory_path.exists()]
+    for other in others[WHOLE_LINES - 1 :]:
+        if pruned := other.retire():
+            reason = f"only the {WHOLE_LINES} newest models keep all their versions"
+            announce("versions_pruned", {"versions": pruned, "reason": reason})
+
+
+def _copy_factory(source: ModelFolder, line: Line) -> None:
+    source = ready(source)
+    with atomic(line.factory_path) as partial:
+        if source.manifest.kind == "bundle":
+            partial.mkdir()
+            for file in (*map(source.file, source.manifest.files), source.path / MANIFEST):
+                shutil.copyfile(file, partial / file.name)
+        else:
+            export_in_child(source, partial)
+        remove(line.factory_path)

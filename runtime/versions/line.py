@@ -1,122 +1,267 @@
-"""One line of versions: a factory bundle, the tips that updates made, and the ledger that says which is in use."""
+"""One line of versions on disk: a factory bundle, the tips that updates made, and their ledger.
 
-import fcntl
-import os
+This class alone reads and writes the ledger. A version exists because its folder does. Each folder also holds what the
+ledger says of it, so a lost ledger is rebuilt and costs no version.
+"""
+
+import logging
+import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import msgspec
 
-from ...core.errors import RoadsceneError
-from ...core.storage import DamagedError, read_mirrored, remove, write_mirrored
+from ...core.errors import NewProcessNeededError, RoadsceneError
+from ...core.locks import locked
+from ...core.storage import (
+    DamagedError,
+    read_mirrored,
+    read_record,
+    remove,
+    rename,
+    write_atomic,
+    write_mirrored,
+    write_record,
+)
 from ...models.manifest import ModelFolder
 from ..messages import Outcome
+from .ledger import FACTORY, FORMAT, Ledger, Version
 
-FORMAT = 1
-FACTORY = "factory"
-HISTORY_LENGTH = 200
+log = logging.getLogger(__name__)
 
+FACTORY_FOLDER = "factory"
+ALREADY_CURRENT = "it is the current version already, so nothing has changed"
+_VERSION_FOLDER = re.compile(r"v([1-9][0-9]{0,8})")
+_LINE_FOLDER = re.compile(r"[0-9a-f]+")
+_PROVENANCE = "version.json"
+_ROLLED_BACK = "rolled-back"  # an empty file in each version that is newer than the current one
 
-class Version(msgspec.Struct):
-    parent: int
-    labels_through: int  # the newest label that it could have learned from
-
-
-class Ledger(msgspec.Struct, kw_only=True):
-    format: int = FORMAT
-    current: int = 0  # 0 is the factory version
-    highest: int = 0
-    versions: dict[int, Version] = {}  # those on disk, less the factory's
-    attempted_through: int = 0  # the newest label at the last update or rollback
-    set_aside: list[tuple[int, int]] = []  # labels (after, through] that were rolled back; the schedule skips them
-    attempt_time: float | None = None  # wall clock, so it may be wrong
-    running_s: float = 0.0  # that the daemon has run since
-    history: list[Outcome] = []
-
-    @property
-    def last(self) -> Outcome | None:
-        return msgspec.structs.replace(self.history[-1], trials=[]) if self.history else None
-
-    def labels_through(self, number: int) -> int:
-        return self.versions[number].labels_through if number else 0
-
-    def note(self, outcome: Outcome) -> Outcome:
-        self.history = [*self.history, outcome][-HISTORY_LENGTH:]
-        return outcome
-
-    def forget(self, number: int) -> None:
-        parent = self.versions.pop(number).parent
-        for version in self.versions.values():
-            version.parent = parent if version.parent == number else version.parent
-        self.current = parent if self.current == number else self.current
+T = TypeVar("T")
 
 
-class Versions:
+class _Provenance(msgspec.Struct):
+    format: int
+    ancestors: list[int]  # its parent first
+    labels_through: int
+    outcome: Outcome | None = None  # that promoted it
+
+
+class Loaded(msgspec.Struct, Generic[T]):
+    number: int
+    value: T
+    passed_over: str | None  # which newer versions could not be loaded, and why
+
+
+def lines_in(folder: Path) -> list["Line"]:
+    """The one that was last written to comes first. Anything else in the folder is left alone."""
+    paths = [path for path in folder.glob("*") if path.is_dir() and _LINE_FOLDER.fullmatch(path.name)]
+    return [Line(path) for path in sorted(paths, key=lambda path: path.stat().st_mtime, reverse=True)]
+
+
+class Line:
     def __init__(self, path: Path) -> None:
-        self.path, self.line = path, path.name
+        self.path, self.id = path, path.name
+        self.factory_path = path / FACTORY_FOLDER
+        self.candidate_path = path / "candidate"  # where an update leaves its tip, until that is promoted
         self._ledger_file = path / "ledger.json"
 
     @cached_property
     def factory(self) -> ModelFolder:
-        return ModelFolder(self.path / FACTORY)
+        return ModelFolder(self.factory_path)
 
     def name(self, number: int) -> str:
-        return f"{self.line}-v{number}"
+        return f"{self.id}-v{number}"
 
-    def tip_path(self, number: int) -> Path:
-        return self.path / f"v{number}"
+    def path_of(self, number: int) -> Path:
+        return self.factory_path if number == FACTORY else self.path / f"v{number}"
 
     def folder(self, number: int) -> ModelFolder:
-        return ModelFolder(self.tip_path(number)) if number else self.factory
+        return self.factory if number == FACTORY else ModelFolder(self.path_of(number))
 
     def ledger(self) -> Ledger:
-        try:
-            return read_mirrored(self._ledger_file, Ledger, FORMAT)
-        except DamagedError:  # never written, or both copies lost: the factory version is the one known to be good
-            return Ledger(highest=max((int(path.name[1:]) for path in self.path.glob("v[0-9]*")), default=0))
+        """A fresh copy, which is the caller's own."""
+        ledger = self._stored_ledger() or self._rebuilt_ledger()
+        self._add_unlisted_folders(ledger)
+        return ledger
+
+    def load_current(self, load: Callable[[ModelFolder], T]) -> Loaded[T]:
+        """The current version, or else its nearest ancestor that loads. Nothing on disk changes."""
+        ledger = self.ledger()
+        problems = []
+        for number in ledger.lineage(ledger.current)[:-1]:
+            try:
+                return Loaded(number, load(self.folder(number).verified()), "; ".join(problems) or None)
+            except NewProcessNeededError:
+                raise
+            except (RoadsceneError, OSError) as error:
+                problems.append(f"{self.name(number)} cannot be used now, and is kept: {error}")
+        return Loaded(FACTORY, load(self.factory), "; ".join(problems) or None)
+
+    def updating(self) -> AbstractContextManager[None]:
+        """Held for the length of an update. It raises `LockedError` while another runs."""
+        return locked(self.path.parent / "update.lock", wait_s=0)
+
+    def repair(self) -> str | None:
+        """Writes a ledger that had to be rebuilt, and says so. Versions of format 1 are given their provenance."""
+        was_lost = self._stored_ledger() is None
+        if not self._numbers_on_disk():
+            return None
+        with suppress(OSError), self._editing() as ledger:  # on a read-only disk it can wait
+            for number in self._numbers_on_disk():
+                if self._provenance(number) is None:
+                    ancestors = ledger.lineage(number)[1:]
+                    provenance = _Provenance(FORMAT, ancestors, ledger.labels_through(number))
+                    write_record(self.path_of(number) / _PROVENANCE, provenance)
+            self._mark_rolled_back(ledger)
+        return f"{self._ledger_file} was lost, and has been rebuilt from the versions' folders" if was_lost else None
+
+    def add_running_time(self, seconds: float) -> None:
+        with self._editing() as ledger:
+            ledger.attempt_time = ledger.attempt_time or time.time()
+            ledger.running_s += seconds
+
+    def record_attempt(self, outcome: Outcome, newest_label: int) -> Outcome:
+        """Of an update that promoted nothing. Only one that tried its labels uses them up."""
+        with self._editing() as ledger:
+            return self._note_attempt(ledger, outcome, newest_label if outcome.trials else 0)
+
+    def promote(
+        self, outcome: Outcome, parent: int, before: Ledger, newest_label: int, keep: int, relearned: bool
+    ) -> Outcome:
+        """Makes the candidate the current version, unless a rollback has come since the ledger was `before`.
+
+        `relearned` says that it learned from the labels that were set aside, too.
+        """
+        with self._editing() as ledger:
+            if ledger.current != before.current:
+                reason = "a rollback came while it trained"
+                rejected = msgspec.structs.replace(outcome, outcome="rejected", reason=reason, strength=None)
+                rejected.version = self.name(ledger.current)
+                return self._note_attempt(ledger, rejected, newest_label)
+            number = ledger.highest + 1
+            ledger.versions[number] = Version(parent, newest_label)
+            ledger.current = ledger.highest = number
+            if relearned:
+                ledger.set_aside = []
+            pruned = ledger.prune(keep)
+            outcome = msgspec.structs.replace(outcome, version=self.name(number), pruned=list(map(self.name, pruned)))
+            provenance = _Provenance(FORMAT, ledger.lineage(number)[1:], newest_label, outcome)
+            write_record(self.candidate_path / _PROVENANCE, provenance)
+            rename(self.candidate_path, self.path_of(number))
+            self._note_attempt(ledger, outcome, newest_label)
+        self._delete(pruned)
+        return outcome
+
+    def rollback_target(self, version: str | None) -> int:
+        """A named version, or the one that the current one was made from."""
+        ledger = self.ledger()
+        if version is None:
+            if ledger.current == FACTORY:
+                raise RoadsceneError(f"{self.name(FACTORY)} is the factory version, so there is nothing to roll back")
+            return ledger.versions[ledger.current].parent
+        kept = [FACTORY, *sorted(ledger.versions)]
+        for number in kept:
+            if version in (self.name(number), f"v{number}", str(number)):
+                return number
+        if version == FACTORY_FOLDER:
+            return FACTORY
+        raise RoadsceneError(f"there is no version {version!r}; use one of: {', '.join(map(self.name, kept))}")
+
+    def rollback(self, target: int, newest_label: int) -> Outcome:
+        """To the current version, it changes nothing and leaves no trace."""
+        outcome = Outcome(outcome="rollback", reason=ALREADY_CURRENT, version=self.name(target), time=time.time())
+        if self.ledger().current == target:
+            return outcome
+        with self._editing() as ledger:
+            if target != FACTORY:
+                self.folder(target).verified()
+            outcome.reason = f"rolled back from {self.name(ledger.current)}"
+            ledger.set_aside_labels(undone=ledger.current, kept=target)
+            ledger.current, ledger.attempted_through = target, newest_label
+            self._mark_rolled_back(ledger)
+            return ledger.note(outcome)
+
+    def retire(self) -> list[str]:
+        """Frees a line that has long been out of use. Returns the versions pruned.
+
+        Its copy of the factory bundle goes, since starting with that model brings it back. What it learned stays.
+        """
+        if not self._numbers_on_disk():
+            remove(self.path)
+            return []
+        with self._editing() as ledger:
+            pruned = ledger.prune(keep=0)
+        self._delete(pruned)
+        remove(self.factory_path)
+        return list(map(self.name, pruned))
+
+    def _numbers_on_disk(self) -> list[int]:
+        matches = (_VERSION_FOLDER.fullmatch(path.name) for path in self.path.glob("v*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def _delete(self, pruned: list[int]) -> None:
+        """The one place where a version is deleted."""
+        for number in pruned:
+            remove(self.path_of(number))
 
     @contextmanager
-    def editing(self) -> Iterator[Ledger]:
+    def _editing(self) -> Iterator[Ledger]:
         """The ledger is written when the block ends well. Writing it is what commits a change."""
-        folder = os.open(self.path, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
+        with locked(self.path / "ledger.lock"):
+            if self._stored_ledger() is None and self._numbers_on_disk():
+                log.warning("%s was lost; rebuilding it from the versions' folders", self._ledger_file)
             ledger = self.ledger()
             yield ledger
             write_mirrored(self._ledger_file, ledger)
-            for path in self.path.glob("v[0-9]*"):
-                if int(path.name[1:]) <= ledger.highest and int(path.name[1:]) not in ledger.versions:
-                    remove(path)
-        finally:
-            os.close(folder)
 
-    def rollback(self, version: str | None, newest_label: int) -> Outcome:
-        """To a named version, or to the one that the current one was made from."""
-        with self.editing() as ledger:
-            if version is None and ledger.current == 0:
-                raise RoadsceneError(f"{self.name(0)} is the factory version, so there is nothing to roll back")
-            target = ledger.versions[ledger.current].parent if version is None else self._number(version, ledger)
-            if target:
-                self.folder(target).verified()
-            undone = (ledger.labels_through(target), ledger.labels_through(ledger.current))
-            ledger.set_aside = [span for span in (*ledger.set_aside, undone) if undone[0] < span[1] or span != undone]
-            reason = f"rolled back from {self.name(ledger.current)}"
-            ledger.current, ledger.attempted_through = target, newest_label
-            return ledger.note(Outcome(outcome="rollback", reason=reason, version=self.name(target), time=time.time()))
+    def _note_attempt(self, ledger: Ledger, outcome: Outcome, used_through: int) -> Outcome:
+        ledger.attempted_through = max(ledger.attempted_through, used_through)
+        ledger.attempt_time, ledger.running_s = time.time(), 0.0
+        return ledger.note(outcome)
 
-    def discard(self, number: int, why: str) -> Outcome:
-        with self.editing() as ledger:
-            if number in ledger.versions:
-                ledger.forget(number)
-            reason, version = f"{self.name(number)} cannot be used: {why}", self.name(ledger.current)
-            return ledger.note(Outcome(outcome="rollback", reason=reason, version=version, time=time.time()))
+    def _mark_rolled_back(self, ledger: Ledger) -> None:
+        for number in self._numbers_on_disk():
+            marker = self.path_of(number) / _ROLLED_BACK
+            if number > ledger.current:
+                write_atomic(marker, b"")
+            elif number == ledger.current:
+                remove(marker)
 
-    def _number(self, version: str, ledger: Ledger) -> int:
-        kept = [0, *ledger.versions]
-        for number in kept:
-            if version in (self.name(number), f"v{number}", str(number), FACTORY):
-                return number
-        raise RoadsceneError(f"there is no version {version!r}; use one of: {', '.join(map(self.name, kept))}")
+    def _stored_ledger(self) -> Ledger | None:
+        """None if it was never written, or both copies are damaged. One that cannot be read now raises."""
+        try:
+            ledger = read_mirrored(self._ledger_file, Ledger, FORMAT)
+        except DamagedError:
+            return None
+        return ledger if ledger.is_consistent() else None
+
+    def _rebuilt_ledger(self) -> Ledger:
+        ledger = Ledger()
+        self._add_unlisted_folders(ledger)
+        in_use = [number for number in ledger.versions if not (self.path_of(number) / _ROLLED_BACK).exists()]
+        ledger.current = max(in_use, default=FACTORY)
+        ledger.attempted_through = ledger.newest_label
+        ledger.set_aside_labels(undone=max(ledger.versions, default=FACTORY), kept=ledger.current)
+        provenances = [self._provenance(number) for number in ledger.versions]
+        ledger.history = [provenance.outcome for provenance in provenances if provenance and provenance.outcome]
+        return ledger
+
+    def _add_unlisted_folders(self, ledger: Ledger) -> None:
+        """Such as a version whose promotion a power cut interrupted. It can be chosen, but does not become current."""
+        for number in self._numbers_on_disk():
+            if number not in ledger.versions:
+                older = sorted((other for other in ledger.versions if other < number), reverse=True)
+                provenance = self._provenance(number) or _Provenance(FORMAT, older, labels_through=0)
+                parent = next((ancestor for ancestor in provenance.ancestors if ancestor in older), FACTORY)
+                ledger.versions[number] = Version(parent, provenance.labels_through)
+                ledger.highest = max(ledger.highest, number)
+
+    def _provenance(self, number: int) -> _Provenance | None:
+        try:
+            return read_record(self.path_of(number) / _PROVENANCE, _Provenance, FORMAT)
+        except (DamagedError, OSError):
+            return None

@@ -9,11 +9,14 @@ import numpy as np
 from ...core.errors import NewProcessNeededError, RoadsceneError
 from ...engines.backend import Stage
 from ...engines.choice import open_backend
+from ...models.manifest import ModelFolder
 from ..settings import DaemonSettings
-from ..troubles import Announce
-from .line import Versions
+from ..troubles import Troubles
+from .ledger import FACTORY
+from .line import Line
 
 GIVE_UP_AFTER_S = 20.0  # of nothing but failures; then a new process is the one thing left to try
+FIRST_RETRY_S, LONGEST_RETRY_S = 2.0, 600.0  # for a version that could not be loaded
 
 
 class Inference(NamedTuple):
@@ -23,23 +26,30 @@ class Inference(NamedTuple):
 
 
 class _Tip(NamedTuple):
-    version: str
+    number: int
     run: Stage
 
 
 class LiveModel:
-    def __init__(self, versions: Versions, settings: DaemonSettings, announce: Announce) -> None:
-        self.versions, self.announce = versions, announce
+    def __init__(self, line: Line, settings: DaemonSettings, troubles: Troubles) -> None:
+        self.line, self.troubles = line, troubles
         cameras = len(settings.sources)
-        self.backend, tip = open_backend(settings.backend, versions.factory, cameras=cameras, threads=settings.threads)
-        self._tip = _Tip(versions.name(0), tip)
+        self.backend, tip = open_backend(settings.backend, line.factory, cameras=cameras, threads=settings.threads)
+        self._tip = _Tip(FACTORY, tip)
         self._swapping = threading.Lock()
         self._failing_since: float | None = None
-        self.follow()
+        self._passed_over: int | None = None  # the current version, while it cannot be loaded
+        self._retry_s, self._retry_at = FIRST_RETRY_S, 0.0
+        with troubles.watching("ledger"):
+            self.follow()
+
+    @property
+    def number(self) -> int:
+        return self._tip.number
 
     @property
     def version(self) -> str:
-        return self._tip.version
+        return self.line.name(self._tip.number)
 
     def __call__(self, frames: np.ndarray) -> Inference:
         try:
@@ -52,24 +62,39 @@ class LiveModel:
         self._failing_since = None
         return inference
 
+    def follow(self) -> None:
+        """Brings in the ledger's current version. One that cannot be loaded is retried, and an ancestor serves."""
+        with self._swapping:
+            current = self.line.ledger().current
+            if current == self.number:
+                self._passed_over = None
+                self.troubles.clear("version")
+            elif current != self._passed_over or time.monotonic() >= self._retry_at:
+                self._load(current)
+
     def _infer(self, frames: np.ndarray) -> Inference:
-        version, tip = self._tip  # read once, so that a swap cannot fall inside a frame
+        number, tip = self._tip  # read once, so that a swap cannot fall inside a frame
         features = self.backend.trunk(frames)
         probs = tip(features)
         if not np.isfinite(probs).all():
             raise RoadsceneError(f"{self.backend} gave probabilities that are not finite")
-        return Inference(version, features, probs)
+        return Inference(self.line.name(number), features, probs)
 
-    def follow(self) -> None:
-        """Brings in the ledger's current version. One that is damaged, or strays, gives way to the one before."""
-        with self._swapping:
-            while self.versions.name(number := self.versions.ledger().current) != self.version:
-                try:
-                    self._tip = _Tip(
-                        self.versions.name(number), self.backend.load_tip(self.versions.folder(number).verified())
-                    )
-                except RoadsceneError as error:
-                    if number == 0 or isinstance(error, NewProcessNeededError):
-                        raise
-                    outcome = self.versions.discard(number, str(error))
-                    self.announce("rollback", {"version": outcome.version, "reason": outcome.reason})
+    def _load(self, current: int) -> None:
+        in_use = self.line.path_of(self.number)
+
+        def load(model: ModelFolder) -> Stage:
+            return self._tip.run if model.path == in_use else self.backend.load_tip(model)
+
+        loaded = self.line.load_current(load)
+        self._tip = _Tip(loaded.number, loaded.value)
+        if loaded.passed_over is None:
+            self._passed_over = None
+            self.troubles.clear("version")
+            return
+        if current != self._passed_over:
+            self._passed_over, self._retry_s = current, FIRST_RETRY_S
+            self.troubles.announce("rollback", {"version": self.version, "reason": loaded.passed_over})
+        self.troubles.report("version", f"{loaded.passed_over}. {self.version} is in use meanwhile")
+        self._retry_at = time.monotonic() + self._retry_s
+        self._retry_s = min(2 * self._retry_s, LONGEST_RETRY_S)

@@ -6,10 +6,12 @@ import time
 
 import numpy as np
 import psutil
-from support import ROOT, make_table, record, until
+from support import ROOT, import_table, make_table, record, until
 
-from roadscene.runtime.buffer.buffer import Buffer, NewFrame
-from roadscene.runtime.buffer.exchange import import_data
+from roadscene.data.images import to_png
+from roadscene.runtime.buffer.buffer import Buffer
+from roadscene.runtime.buffer.frames import NewFrame
+from roadscene.runtime.buffer.labels import Batch
 from roadscene.runtime.settings import BufferSettings
 from roadscene.runtime.state import State
 
@@ -19,7 +21,7 @@ CAMERAS, SUBSCRIBERS, QUOTA_MB, PHASES = 4, 50, 12, 10
 FAST_CAMERAS = """
 import itertools, sys, time
 sys.path.insert(0, {tests!r})
-from support import drive
+from support import import_table, drive
 from roadscene.runtime.capture import sources
 pictures = drive("red", 997)
 sources.frames = lambda *_: ((time.sleep(0.006), (p, 0.0))[1] for p in itertools.cycle(pictures))
@@ -35,7 +37,7 @@ def test_nothing_grows_over_many_frames(start, lesson, tmp_path, campaign):
     process, chance, phases = psutil.Process(daemon.process.pid), random.Random(0), []
     # A stalled subscriber's queue is full in the first phase, so all that it can hold counts from the start.
     subscribers = [daemon.listen("frame/front ", rcvhwm=10) for _ in range(SUBSCRIBERS)]
-    import_data(State(daemon.state), lesson, None)
+    import_table(daemon.state, lesson)
     labelled, samples = 0, []
     while len(phases) < PHASES:
         time.sleep(0.25)
@@ -56,7 +58,7 @@ def test_nothing_grows_over_many_frames(start, lesson, tmp_path, campaign):
             medians = (round(statistics.median(column), 2) for column in zip(*samples))
             phases.append(dict(zip(("rss_mb", "files", "threads", "latency_ms", "disk_mb"), medians)))
             samples = []
-    updates = until(lambda: State(daemon.state).versions().ledger().history)
+    updates = until(lambda: State(daemon.state).line().ledger().history)
     record(campaign, "endurance", {"frames": labelled, "updates": [u.outcome for u in updates], "phases": phases})
     assert len(updates) >= (10 if campaign else 1)
     early, late = phases[2], phases[-1]
@@ -69,12 +71,17 @@ def test_a_buffer_of_ten_times_the_frames(start, clip, tmp_path, campaign):
     count = 120_000 if campaign else 3000
     (first := start(clip)).to_the_end()
     buffer, noise = Buffer(State(first.state).buffer_file, BufferSettings(free_floor_mb=0)), np.random.default_rng(0)
-    with buffer.db.writing():
+
+    def fill():
+        batch = Batch("map")
         for number in range(count):
-            frame = buffer.add(NewFrame(f"g{number // 20}", noise.bytes(2000), 160_000, noise.random()))
-            buffer.sight(frame, "front", number)
+            png = to_png(noise.integers(0, 256, (26, 26, 3), np.uint8))
+            frame = buffer.frames.add(NewFrame(f"g{number // 20}", png, 160_000, noise.random()))
+            buffer.frames.add_sighting(frame, "front", number)
             if number % 2:
-                buffer.label([frame], {"road": ("red", "green", "blue")[number % 3]}, "map")
+                buffer.labels.add([frame], {"road": ("red", "green", "blue")[number % 3]}, "map", batch)
+
+    buffer.db.write(fill)
     seconds = {}
 
     def timed(name, action):
@@ -84,15 +91,12 @@ def test_a_buffer_of_ten_times_the_frames(start, clip, tmp_path, campaign):
         return result
 
     quota_mb = buffer.status().bytes // 10**6 + 5
-    buffer.capacity = lambda: quota_mb * 10**6 * 99 // 100
+    buffer.quota.capacity = lambda: quota_mb * 10**6 * 99 // 100
     config = f"buffer.quota_mb = {quota_mb}\nupdate.every = 'never'"
-    timed(
-        "eviction",
-        lambda: (buffer.db.execute("BEGIN"), buffer.make_room(time.monotonic_ns()), buffer.db.execute("COMMIT")),
-    )
+    timed("eviction", lambda: buffer.db.write(lambda: buffer.quota.make_room(time.monotonic_ns())))
     assert 0.98 * count < buffer.status().frames < count and buffer.status().labelled == count // 2
     daemon = timed("start", lambda: start(clip, options=["--loop"], config=config).ready())
     assert timed("status", daemon.control.status).buffer.labelled == count // 2
     assert timed("label", lambda: daemon.control.label({"road": "red"}, origin="map", last_s=5)).frames
-    timed("import of 20", lambda: import_data(State(daemon.state), make_table(tmp_path, 20, splits=["train"]), None))
+    timed("import of 20", lambda: import_table(daemon.state, make_table(tmp_path, 20, splits=["train"])))
     record(campaign, "large buffer", {"frames": count, "seconds": seconds})

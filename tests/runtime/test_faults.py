@@ -14,37 +14,15 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from support import PATIENCE_S, as_json, drive, record, until, write_clip
+from support import PATIENCE_S, QUICK_UPDATES, as_json, drive, import_table, record, until, write_clip
 
-from roadscene.runtime.buffer.exchange import import_data
 from roadscene.runtime.client import Control, RoadsceneError
 from roadscene.runtime.state import State
+from roadscene.runtime.versions.line import ALREADY_CURRENT
 
 BUSY = "buffer.spacing_s = 0.02\nbuffer.free_floor_mb = 0\nupdate.every = 'never'\nupdate.keep_versions = 3\n"
 LOOP = {"options": ["--loop"], "config": BUSY}
 DAMAGES = {"empty": lambda b: b"", "zero-filled": lambda b: bytes(len(b)), "cut short": lambda b: b[: len(b) // 2]}
-
-# The real supervisor, ledger and swap, around a worker that writes its tip without the seconds of training.
-QUICK_UPDATES = """
-import shutil
-from roadscene.models import manifest as files
-from roadscene.core.storage import atomic, remove
-from roadscene.runtime.updates import child
-
-def copy_the_tip(state, task, may_run):
-    factory, target = state.versions().factory, state.versions().tip_path(task.number)
-    names = [files.TIP_WEIGHTS, files.TIP_GRAPH, files.REFERENCE]
-    remove(target)
-    with atomic(target) as partial:
-        partial.mkdir()
-        for name in names:
-            shutil.copy(factory.file(name), partial)
-        manifest = files.Manifest(kind="tip", architecture=factory.architecture, schema=factory.schema)
-        files.ModelFolder.seal(partial, manifest, names)
-    return child.Verdict("promoted", "copied")
-
-child._supervise = copy_the_tip
-"""
 
 
 @pytest.fixture(scope="module")
@@ -71,13 +49,13 @@ def test_kills_at_random_moments_lose_no_label_and_leave_a_whole_model(start, lo
         control, state = Control(daemon.state, timeout_s=0.5), State(daemon.state)
         assert daemon.frames.first()["attributes"]["road"]["label"] == "red"
         assert not [event for event in daemon.events.drain() if event["kind"] != "update_started"]
-        assert {done.id for done in acknowledged} <= {record.id for record in state.buffer().label_records()}
-        assert {(o.time, o.version) for o in outcomes[-20:]} <= {
-            (o.time, o.version) for o in state.versions().ledger().history
+        assert {done.id for done in acknowledged} <= {record.id for record in state.buffer().labels.records()}
+        assert {(o.time, o.version) for o in outcomes[-20:] if o.reason != ALREADY_CURRENT} <= {
+            (o.time, o.version) for o in state.line().ledger().history
         }
         threads = [keep_doing(lambda c=control: c.label({"road_type": "none"}, origin="t", last_s=0.03), acknowledged)]
         if real:
-            import_data(state, lesson, None)
+            import_table(state.path, lesson)
             daemon.control.rollback("factory"), daemon.control.start_update()
         else:
             act = (control.update, control.update, lambda c=control: c.rollback("factory"))
@@ -92,7 +70,7 @@ def test_kills_at_random_moments_lose_no_label_and_leave_a_whole_model(start, lo
         daemon.frames.socket.close(), daemon.events.socket.close()
     assert state.buffer().db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
     assert acknowledged and {outcome.outcome for outcome in outcomes} >= {"promoted", "rollback"}
-    assert len(list(state.versions().path.iterdir())) <= 9  # what a kill left half-written does not pile up
+    assert len(list(state.line().path.iterdir())) <= 10  # what a kill left half-written does not pile up
     record(campaign, "kills", phases | Counter(o.outcome for o in outcomes) | Counter(labels=len(acknowledged)))
 
 
@@ -149,12 +127,15 @@ def test_each_state_file_emptied_zeroed_or_cut_gives_way_to_the_last_good_state(
         again = start(clip, model=None, **LOOP).ready()
         message = again.frames.first()
         assert message["attributes"]["road"]["label"] == "red", (name, how)
-        assert message["model"] == (older if "/v2/" in name else newest), (name, how)
-        if "buffer" not in name:
+        is_v2_spoilt = "/v2/" in name and not name.endswith("version.json")
+        assert message["model"] == (older if is_v2_spoilt else newest), (name, how)
+        assert all((daemon.state / version.relative_to(whole)).is_dir() for version in whole.glob("lines/*/v*"))
+        if not name.endswith("buffer.sqlite"):
             assert again.control.status().buffer.labelled, (name, how)
-        if "/v2/" in name or "/factory/" in name:
+        if is_v2_spoilt or "/factory/" in name:
             assert name in again.events.first()["detail"]["reason"], (name, how)
-        until(lambda again=again: not again.control.status().troubles)
+        expected = {"version"} if is_v2_spoilt else set()  # which is kept, and tried again
+        until(lambda again=again, expected=expected: again.control.status().troubles.keys() == expected)
         assert again.control.label({"road": "red"}, origin="map", last_s=5).frames, (name, how)
         again.stop()
     record(campaign, "damaged files", {"files": len({name for name, _ in cases}), "cases": len(cases)})
@@ -187,7 +168,7 @@ def test_a_full_disk(start, small_disk, long_clip):
     with suppress(OSError):
         (small_disk / "ballast").write_bytes(bytes(30 << 20))
     assert "buffer" in labels_go_on_until_it_mends(daemon, (small_disk / "ballast").unlink)
-    assert State(small_disk).buffer().label_records()[0].id == first.id
+    assert State(small_disk).buffer().labels.records()[0].id == first.id
 
 
 def test_a_read_only_state_folder(start, small_disk, long_clip):
@@ -209,7 +190,7 @@ def test_writes_that_begin_to_fail(start, long_clip):
 
 def test_a_hung_update_is_ended_and_named(start, clip, lesson):
     daemon = start(clip, options=["--loop"], config="update.time_limit_s = 3").ready()
-    import_data(State(daemon.state), lesson, None)
+    import_table(daemon.state, lesson)
     daemon.control.start_update()
     until(psutil.Process(daemon.process.pid).children)[0].send_signal(signal.SIGSTOP)
     assert "time_limit_s" in until(lambda: daemon.control.status().update.last).reason
@@ -272,7 +253,7 @@ def test_by_default_it_listens_on_loopback_alone_and_connects_to_nothing(start, 
     daemon.ready()
     (process,) = psutil.Process(daemon.process.pid).children()
     try:
-        import_data(State(daemon.state), lesson, None)
+        import_table(daemon.state, lesson)
         assert daemon.control.update().trials
         assert [path for path in [daemon.state, *daemon.state.rglob("*")] if path.stat().st_mode & 0o077] == []
     finally:

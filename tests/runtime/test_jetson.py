@@ -8,15 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import PATIENCE_S, ROOT, SYSTEM_PYTHON, until
+from support import PATIENCE_S, ROOT, SYSTEM_PYTHON, import_table, until
 
 from roadscene.engines import gpu, tensor_rt
 from roadscene.engines.backend import GPU_NAMES
 from roadscene.engines.choice import by_preference
 from roadscene.engines.engine import Part
 from roadscene.models.manifest import ModelFolder
-from roadscene.runtime.buffer.exchange import import_data
-from roadscene.runtime.state import State
 from roadscene.train import machine
 
 
@@ -118,7 +116,7 @@ def test_an_update_runs_on_a_torch_without_distributed(start, clip, lesson, tmp_
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     daemon = start(clip, options=["--loop"]).ready()
-    import_data(State(daemon.state), lesson, None)
+    import_table(daemon.state, lesson)
     assert daemon.control.update().outcome == "promoted" and (tmp_path / "removed").exists()
 
 
@@ -137,7 +135,7 @@ def test_a_cached_plan_that_tensorrt_refuses_is_built_again(bundle):
 def test_on_a_gpu_the_daemon_labels_and_learns_there(start, clip, lesson):
     daemon = start(clip, options=["--loop"], on_gpu=True).ready()
     assert daemon.frames.first()["attributes"]["road"]["label"] == "red"
-    import_data(State(daemon.state), lesson, None)
+    import_table(daemon.state, lesson)
     version = daemon.control.update().version
     assert version.endswith("v1") and until(lambda: daemon.frames.receive()["model"] == version)
     status = daemon.control.status()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from roadscene.core.errors import RoadsceneError
 from roadscene.runtime.buffer.eviction import commonest_first
-from roadscene.runtime.buffer.sampling import Look, Sampler
+from roadscene.runtime.buffer.sampling import Sampler
 from roadscene.runtime.publish.smoothing import Smoother
 from roadscene.runtime.settings import SmoothingSettings, UpdateSettings
 from roadscene.runtime.updates.schedule import Schedule
@@ -45,15 +45,14 @@ def test_an_unsure_label_is_null():
 
 
 def test_the_sampler_knows_a_duplicate_and_prefers_the_novel_and_the_unsure():
-    def look(level, *direction):
-        return Look.of(np.full((16, 16, 3), level, np.uint8), np.array([direction], np.float32))
+    def grey(level):
+        return np.full((64, 64, 3), level, np.uint8)
 
+    usual, unusual = np.array([[1, 0]], np.float32), np.array([[1, 1]], np.float32)
     sampler = Sampler(1.0)
-    sampler.remember(7, look(100, 1, 0))
-    assert (sampler.duplicate_of(look(101, 1, 0)), sampler.duplicate_of(look(110, 1, 0))) == (7, None)
-    dull, novel, unsure = (
-        sampler.worth(look(110, *way), doubt) for way, doubt in (((1, 0), 0), ((1, 1), 0), ((1, 0), 1))
-    )
+    sampler.remember(7, grey(100), usual)
+    assert (sampler.lookalike_of(grey(101)), sampler.lookalike_of(grey(110))) == (7, None)
+    dull, novel, unsure = sampler.worth(usual, 0), sampler.worth(unusual, 0), sampler.worth(usual, 1)
     assert [sampler.is_due(10**9, worth) for worth in (dull, novel, unsure)] == [False, True, True]
     assert sampler.is_due(3 * 10**9, dull) and not sampler.is_due(10**8, novel)
 

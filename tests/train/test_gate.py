@@ -3,7 +3,7 @@
 import numpy as np
 
 from roadscene.models.schema import Schema
-from roadscene.train.adaptation.gate import Answers, Exam, Gate, is_final
+from roadscene.train.adaptation.gate import EvaluationSet, Gate, Predictions, is_final
 
 SCHEMA = Schema.of({"weather": ["clear", "rainy", "foggy"], "scene": ["city", "highway"]})
 OLD = np.stack([np.repeat([0, 1, 2], [600, 390, 10]), np.arange(1000) % 2], 1)
@@ -20,8 +20,12 @@ def answers(labels, wrong=(), attribute=0, sure=0.98):
 
 def trial(retained=OLD, **changed):
     probes = answers(OLD[::10])
-    exams = Exam(NEW, answers(NEW, range(20))), Exam(NEW, answers(NEW)), Exam(retained, answers(retained))
-    given = Answers(answers(NEW), answers(NEW), answers(retained), probes)._replace(**changed)
+    exams = (
+        EvaluationSet(NEW, answers(NEW, range(20))),
+        EvaluationSet(NEW, answers(NEW)),
+        EvaluationSet(retained, answers(retained)),
+    )
+    given = Predictions(answers(NEW), answers(NEW), answers(retained), probes)._replace(**changed)
     return Gate(SCHEMA, *exams, probes, 2.0).judge(1, given)
 
 
@@ -71,5 +75,5 @@ def test_answers_that_are_not_finite_never_pass():
 
 
 def test_with_neither_nothing_is_promoted():
-    nothing = Exam(NONE, answers(NONE))
+    nothing = EvaluationSet(NONE, answers(NONE))
     assert "--retention" in Gate(SCHEMA, nothing, nothing, nothing, answers(NONE), 2.0).missing_evidence()

@@ -18,7 +18,7 @@ from roadscene.data.tables import read_table, write_table
 from roadscene.models.checkpoint import load_network, load_probes
 from roadscene.models.manifest import ModelFolder
 from roadscene.train import kaa
-from roadscene.train.inputs import Frames
+from roadscene.train.inputs import ImageFiles
 from roadscene.train.job import Labelled, validate
 from roadscene.train.refine import Acquisition, refine
 from roadscene.train.settings import KaaSettings, RefineSettings, TrainSettings
@@ -38,7 +38,7 @@ def halves(table):
 def accuracy(model, table):
     network = load_network(ModelFolder(Path(model)))
     test = [example for example in read_examples(table) if example.split == "test"]
-    scores = validate(network, Labelled(Frames([e.path for e in test], 64), label_matrix(test, network.schema)))
+    scores = validate(network, Labelled(ImageFiles([e.path for e in test], 64), label_matrix(test, network.schema)))
     return {name.partition("/")[2]: value for name, value in scores.items()}
 
 

@@ -23,14 +23,14 @@ SLIGHT_LOSS = 0.005
 OLD_POINT_WORTH = 4  # new points, when passing candidates are ranked
 
 
-class Exam(NamedTuple):
+class EvaluationSet(NamedTuple):
     """Some features' labels, and the probabilities that a candidate is compared with."""
 
     labels: np.ndarray
     before: np.ndarray
 
 
-class Answers(NamedTuple):
+class Predictions(NamedTuple):
     new: np.ndarray
     earlier: np.ndarray
     retention: np.ndarray
@@ -41,7 +41,13 @@ class Gate:
     """`new` is judged against the version in use. The rest is judged against the factory's, so losses cannot add up."""
 
     def __init__(
-        self, schema: Schema, new: Exam, earlier: Exam, retention: Exam, probes: np.ndarray, max_loss_points: float
+        self,
+        schema: Schema,
+        new: EvaluationSet,
+        earlier: EvaluationSet,
+        retention: EvaluationSet,
+        probes: np.ndarray,
+        max_loss_points: float,
     ) -> None:
         self.schema, self.new, self.earlier, self.retention, self.probes = schema, new, earlier, retention, probes
         self.max_loss = max_loss_points / 100
@@ -56,7 +62,7 @@ class Gate:
             )
         return None
 
-    def judge(self, strength: float, answers: Answers) -> Trial:
+    def judge(self, strength: float, answers: Predictions) -> Trial:
         guarded = {name: self.schema.columns[name] for name in self.on_probes}
         shift = {name: probe_shift(self.probes[:, own], answers.probes[:, own]) for name, own in guarded.items()}
         retention = self._changes(self.retention, answers.retention)
@@ -74,13 +80,13 @@ class Gate:
         retention = {name: change for name, change in retention.items() if name not in shift}
         return Trial(strength, new, earlier, retention, shift, objections)
 
-    def _changes(self, exam: Exam, probs: np.ndarray) -> dict[str, Change]:
+    def _changes(self, exam: EvaluationSet, probs: np.ndarray) -> dict[str, Change]:
         return {
             name: Change(round(float(before.mean()), 4), round(float(after.mean()), 4), len(before))
             for name, before, after in self._paired(exam, probs)
         }
 
-    def _paired(self, exam: Exam, probs: np.ndarray) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    def _paired(self, exam: EvaluationSet, probs: np.ndarray) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         after = hits(self.schema, probs, exam.labels)
         return ((name, before, after[name]) for name, before in hits(self.schema, exam.before, exam.labels).items())
 
@@ -95,7 +101,7 @@ class Gate:
     def _earlier_lost(self, probs: np.ndarray) -> Iterator[str]:
         return self._surely_worse(self.earlier, probs, "earlier held-out frames")
 
-    def _surely_worse(self, exam: Exam, probs: np.ndarray, what: str) -> Iterator[str]:
+    def _surely_worse(self, exam: EvaluationSet, probs: np.ndarray, what: str) -> Iterator[str]:
         """These sets are small, so a loss counts only where it passes the bound by a standard error."""
         for name, before, after in self._paired(exam, probs):
             loss, error = _paired_loss(before, after)
@@ -117,7 +123,7 @@ class Gate:
             if name not in self.on_probes and not worse <= MAX_CALIBRATION_LOSS:
                 yield f"{name}'s calibration error grows by {worse:.2f} on the retention set"
 
-    def _classes_lost(self, answers: Answers) -> Iterator[str]:
+    def _classes_lost(self, answers: Predictions) -> Iterator[str]:
         """Each class on its retention images, or where those are too few, on the probes that gave it even odds."""
         for (name, columns), truth in zip(self.schema.columns.items(), self.retention.labels.T):
             for index, label in enumerate(self.schema.attributes[name]):

@@ -35,7 +35,7 @@ class Replay(NamedTuple):
         return rarity / rarity.sum()
 
 
-class Lesson:
+class LflTrainer:
     """New labelled features, with what the tip made of them before. Each strength starts again from that tip."""
 
     def __init__(self, tip: Tip, features: list[np.ndarray], labels: np.ndarray, replay: Replay | None = None) -> None:

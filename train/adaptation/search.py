@@ -14,8 +14,8 @@ from ...models.network import Tip
 from ..calibration import fit_temperature, label_targets
 from ..inputs import InMemory
 from ..loop import predict
-from .gate import FEWEST_RETENTION_LABELS, Answers, Exam, Gate, is_final, merit
-from .lfl import Lesson, Replay
+from .gate import FEWEST_RETENTION_LABELS, EvaluationSet, Gate, Predictions, is_final, merit
+from .lfl import LflTrainer, Replay
 from .verdict import Verdict
 
 REPLAY_SHARE = 0.4
@@ -34,18 +34,18 @@ class SearchSettings(Protocol):
     def max_loss_points(self) -> float: ...
 
 
-class Frames(NamedTuple):
+class LabelledFeatures(NamedTuple):
     features: list[np.ndarray]
     labels: np.ndarray
 
 
-class Material(NamedTuple):
-    train: Frames
-    new: Frames  # held out, and labelled since the version in use was made
-    earlier: Frames  # held out, from before
+class UpdateData(NamedTuple):
+    train: LabelledFeatures
+    new: LabelledFeatures  # held out, and labelled since the version in use was made
+    earlier: LabelledFeatures  # held out, from before
 
 
-class Memory:
+class FactoryKnowledge:
     """What the factory model knew: its probes, and its retention set in a part to replay and a part to score.
 
     No probe is replayed. A tip learns to tell averaged features from real ones, and then the rest show nothing.
@@ -53,36 +53,36 @@ class Memory:
 
     def __init__(self, tip: Tip, probes: np.ndarray, retention: PackedFeatures | None) -> None:
         self.tip, self.probes, replay = tip, list(probes), []
-        self.scored = Frames([], np.zeros((0, len(tip.schema.attributes)), np.int64))
+        self.scored = LabelledFeatures([], np.zeros((0, len(tip.schema.attributes)), np.int64))
         if retention:
             features, replayed = retention.unpack(), _replayed_rows(retention.labels)
-            self.scored = Frames(list(features[~replayed]), retention.labels[~replayed])
+            self.scored = LabelledFeatures(list(features[~replayed]), retention.labels[~replayed])
             replay = list(features[replayed])
         self.replay = Replay(replay, _logits(tip, replay)) if replay else None
         self.on_scored, self.on_probes = _probs(self.tip, self.scored.features), _probs(self.tip, self.probes)
 
     @classmethod
-    def of(cls, factory: ModelFolder) -> "Memory":
+    def of(cls, factory: ModelFolder) -> "FactoryKnowledge":
         retention = PackedFeatures.load(factory.file(files.RETENTION)) if factory.has(files.RETENTION) else None
         return cls(load_tip(factory), load_probes(factory), retention)
 
 
 def search(
-    memory: Memory, current: Tip, material: Material, settings: SearchSettings, seed: int = 0
+    memory: FactoryKnowledge, current: Tip, data: UpdateData, settings: SearchSettings, seed: int = 0
 ) -> tuple[Verdict, Tip | None]:
     """Tries the strengths from weak to strong, for as long as a stronger one could have more merit."""
-    new = Exam(material.new.labels, _probs(current, material.new.features))
-    earlier = Exam(material.earlier.labels, _probs(memory.tip, material.earlier.features))
-    retention = Exam(memory.scored.labels, memory.on_scored)
+    new = EvaluationSet(data.new.labels, _probs(current, data.new.features))
+    earlier = EvaluationSet(data.earlier.labels, _probs(memory.tip, data.earlier.features))
+    retention = EvaluationSet(memory.scored.labels, memory.on_scored)
     gate = Gate(current.schema, new, earlier, retention, memory.on_probes, settings.max_loss_points)
     if lack := gate.missing_evidence():
         return Verdict("skipped", lack), None
-    lesson = Lesson(current, material.train.features, material.train.labels, memory.replay)
+    lesson = LflTrainer(current, data.train.features, data.train.labels, memory.replay)
     trials: list[Trial] = []
     best: tuple[Trial, Tip] | None = None
     for strength in sorted(settings.strengths):
         candidate = lesson.learn(strength, settings.epochs, seed)
-        trials.append(trial := gate.judge(strength, calibrated_answers(candidate, memory, material)))
+        trials.append(trial := gate.judge(strength, calibrated_predictions(candidate, memory, data)))
         if best and merit(trial) <= merit(best[0]):
             break
         if not trial.objections:
@@ -96,11 +96,11 @@ def search(
     return Verdict("promoted", f"better on held-out new frames: {gains}", best[0].strength, trials), best[1]
 
 
-def calibrated_answers(candidate: Tip, memory: Memory, material: Material) -> Answers:
+def calibrated_predictions(candidate: Tip, memory: FactoryKnowledge, data: UpdateData) -> Predictions:
     """Sets each temperature by all the evidence: the held-out labels, and the factory's confidence on old data."""
-    exams = (material.new, material.earlier, memory.scored)
+    exams = (data.new, data.earlier, memory.scored)
     logits = [_logits(candidate, features) for features in (*(exam.features for exam in exams), memory.probes)]
-    labels = torch.from_numpy(np.concatenate([material.new.labels, material.earlier.labels]))
+    labels = torch.from_numpy(np.concatenate([data.new.labels, data.earlier.labels]))
     labelled, old = torch.cat(logits[:2]), torch.cat(logits[2:])
     factory = torch.from_numpy(np.concatenate([memory.on_scored, memory.on_probes]))
     for index, columns in enumerate(candidate.schema.columns.values()):
@@ -109,7 +109,7 @@ def calibrated_answers(candidate: Tip, memory: Memory, material: Material) -> An
         candidate.temperature[index] = fit_temperature(
             torch.cat([labelled[known, columns], old[:, columns]]), torch.cat([targets, factory[:, columns]])
         )
-    return Answers(*(candidate.probabilities(part).numpy() for part in logits))
+    return Predictions(*(candidate.probabilities(part).numpy() for part in logits))
 
 
 def _replayed_rows(labels: np.ndarray) -> np.ndarray:

@@ -31,8 +31,7 @@ async function search() {
 async function accept(skipping = false) {
   const question = questions?.[at];
   if (!question) return;
-  const told = Object.entries(question.answer).filter(([, label]) => label && !skipping);
-  await tell("answer", { id: question.id, labels: Object.fromEntries(told) });
+  await tell("answer", { id: question.id, labels: skipping ? {} : question.answer });
   at += 1;
   chosen = 0;
 }

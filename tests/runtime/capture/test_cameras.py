@@ -18,7 +18,7 @@ from roadscene.data.videos import frame_interval, video_frames
 from roadscene.runtime.capture.sources import parse_sources
 from roadscene.runtime.messages import View, ViewRequest
 from roadscene.runtime.state import State
-from roadscene.train.inputs import Frames
+from roadscene.train.inputs import ImageFiles
 
 SLOW_MODEL = """
 import time
@@ -123,7 +123,7 @@ def buffered_picture(start, source):
     until(lambda: daemon.control.status().buffer.frames)
     message = daemon.frames.first()
     daemon.stop()
-    return from_png(State(daemon.state).buffer().picture(1)), message
+    return from_png(State(daemon.state).buffer().frames.picture(1)), message
 
 
 def test_exif_orientation_and_colour_are_alike_in_trainer_daemon_and_buffer(start, tmp_path):
@@ -135,7 +135,7 @@ def test_exif_orientation_and_colour_are_alike_in_trainer_daemon_and_buffer(star
     )
     assert np.abs(read_image(path).astype(int) - upright).mean() < 4
     kept, message = buffered_picture(start, tmp_path)
-    assert np.array_equal(kept, Frames([path], 64).load(0, None))
+    assert np.array_equal(kept, ImageFiles([path], 64).load(0, None))
     assert kept.mean((0, 1)).argmax() == 2
     assert (label(message), label(message, "road_type")) == ("red", "none")
 
@@ -144,7 +144,9 @@ def test_fine_stripes_at_1080p_give_trainer_and_daemon_one_tensor(start, tmp_pat
     image = picture(shape=(1080, 1920))
     image[:, ::3] = 255
     cv2.imwrite(str(tmp_path / "stripes.png"), image)
-    assert np.array_equal(buffered_picture(start, tmp_path)[0], Frames([tmp_path / "stripes.png"], 64).load(0, None))
+    assert np.array_equal(
+        buffered_picture(start, tmp_path)[0], ImageFiles([tmp_path / "stripes.png"], 64).load(0, None)
+    )
 
 
 def test_a_variable_frame_rate_is_followed(start, tmp_path):

@@ -53,7 +53,7 @@ def test_each_camera_has_its_own_mount(start, tmp_path):
     for camera, road in (("front", "red"), ("rear_left", "blue")):
         assert daemon.frames.first(lambda m, c=camera: m["camera"] == c)["attributes"]["road"]["label"] == road
     until(lambda: daemon.control.status().buffer.frames == 2)
-    kept = [from_png(State(daemon.state).buffer().picture(frame)) for frame in (1, 2)]
+    kept = [from_png(State(daemon.state).buffer().frames.picture(frame)) for frame in (1, 2)]
     assert any(np.array_equal(frame, prepare(image[:36], 64)) for frame in kept)
 
 

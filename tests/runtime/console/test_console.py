@@ -11,10 +11,9 @@ from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from support import PATIENCE_S, as_json, make_table, until
+from support import PATIENCE_S, as_json, import_table, make_table, until
 
 from roadscene.data.examples import read_examples
-from roadscene.runtime.buffer.exchange import import_data
 from roadscene.runtime.state import State
 from roadscene.train.refine import Acquisition, refine
 from roadscene.train.settings import RefineSettings, TrainSettings
@@ -76,11 +75,11 @@ def test_watch_label_update_and_roll_back(page, console, start, clip, lesson):
     page.keyboard.press("z")
     expect(page.locator("#progress")).to_contain_text("4 of")
     expect(page.locator("#attributes [aria-pressed=true]").first).to_contain_text("blue")
-    accepted, changed = State(daemon.state).buffer().label_records()
+    accepted, changed = State(daemon.state).buffer().labels.records()
     assert (accepted.origin, accepted.labels["road"], len(accepted.labels)) == ("console", "red", 2)
-    assert changed.labels == {"road": "green"}
+    assert changed.labels == {"road": "green", "road_type": None}
 
-    import_data(State(daemon.state), lesson, None)
+    import_table(daemon.state, lesson)
     page.get_by_role("link", name="Models").click()
     page.get_by_role("button", name="Update now").click()
     expect(page.locator("#versions article").first).to_contain_text(re.compile("v1in use.*road_typeretention set"))

@@ -6,16 +6,15 @@ from itertools import pairwise
 
 import psutil
 import pytest
-from support import as_json, drive, make_table, roadscene, until, write_clip
+from support import as_json, drive, import_table, make_table, roadscene, until, write_clip
 
 from roadscene.data.tables import read_table, write_table
 from roadscene.export.command import export
 from roadscene.models.checkpoint import load_network, load_probes, save_checkpoint
 from roadscene.models.manifest import ModelFolder
-from roadscene.runtime.buffer.exchange import import_data
 from roadscene.runtime.client import RoadsceneError
 from roadscene.runtime.state import State
-from roadscene.runtime.versions.line import Ledger, Version
+from roadscene.runtime.versions.ledger import Ledger, Version
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +48,7 @@ def test_an_update_is_swapped_in_survives_a_restart_and_is_rolled_back(start, bu
     ).ready()
     assert daemon.frames.first()["model"] == outcome["version"]
     assert as_json("rollback", *state)["version"] == daemon.control.status().model == factory
-    import_data(State(daemon.state), make_table(tmp_path / "more", 8, seed=9, splits=["train"]), None)
+    import_table(daemon.state, make_table(tmp_path / "more", 8, seed=9, splits=["train"]))
     assert "too little" in daemon.events.first(lambda m: m["kind"] == "update_skipped")["detail"]["reason"]
     daemon.stop()
     assert as_json("status", *state)["model"] == factory
@@ -63,7 +62,7 @@ def test_an_update_is_swapped_in_survives_a_restart_and_is_rolled_back(start, bu
 def test_wrong_labels_are_rejected(start, clip, bundle, checkpoint, wrong, guard):
     daemon = start(clip, model=bundle if guard == "retention" else checkpoint)
     factory = daemon.to_the_end()[-1]["model"]
-    import_data(State(daemon.state), wrong, None)
+    import_table(daemon.state, wrong)
     outcome = as_json("update", "--state", daemon.state)
     assert (outcome["outcome"], outcome["version"]) == ("rejected", factory)
     assert any(guard in text for trial in outcome["trials"] for text in trial["objections"])
@@ -71,13 +70,13 @@ def test_wrong_labels_are_rejected(start, clip, bundle, checkpoint, wrong, guard
 
 def test_a_client_that_keeps_asking_for_the_status_does_not_put_the_schedule_off(start, clip, lesson):
     daemon = start(clip, options=["--loop"], config='update.every = "1s"').ready()
-    import_data(State(daemon.state), lesson, None)
+    import_table(daemon.state, lesson)
     until(lambda: daemon.control.status().update.state == "running")
 
 
 def test_a_scheduled_update_waits_for_parking_and_pauses_on_driving_off(start, clip, lesson):
     daemon = start(clip, options=["--loop"], config='update.every = "1s"\nupdate.only_parked = true').ready()
-    import_data(State(daemon.state), lesson, None)
+    import_table(daemon.state, lesson)
     time.sleep(2.5)
     assert daemon.control.status().update.state == "idle" and not daemon.events.drain()
     daemon.control.parked(True)
@@ -97,7 +96,7 @@ def test_a_scheduled_update_waits_for_parking_and_pauses_on_driving_off(start, c
 )
 def test_an_update_that_is_killed_or_breaks_a_cap_harms_nothing(start, clip, lesson, config, cause):
     daemon = start(clip, options=["--loop"], config=config).ready()
-    import_data(State(daemon.state), lesson, None)
+    import_table(daemon.state, lesson)
     daemon.control.start_update()
     if not config:
         child_of(daemon).kill()
@@ -110,7 +109,7 @@ def test_an_update_that_is_killed_or_breaks_a_cap_harms_nothing(start, clip, les
 def test_another_model_keeps_the_frames_and_labels_and_recomputes_their_features(start, clip, checkpoint, lesson):
     first = start(clip)
     before, state = first.to_the_end()[-1]["model"], State(first.state)
-    import_data(state, lesson, None)
+    import_table(state.path, lesson)
     assert state.buffer().status().labelled == 100
     network = load_network(ModelFolder(checkpoint)).requires_grad_(False)
     network.trunk.merge.reduction.weight *= 1.001
@@ -151,5 +150,4 @@ def test_frames_go_out_to_be_labelled_and_come_back(start, clip, table, tmp_path
 
 def test_pruning_a_version_keeps_the_way_back():
     ledger = Ledger(current=3, versions={1: Version(0, 1), 2: Version(1, 2), 3: Version(2, 3)})
-    ledger.forget(2)
-    assert (ledger.current, ledger.versions[3].parent) == (3, 1)
+    assert ledger.prune(keep=1) == [1] and ledger.lineage(3) == [3, 2, 0]
