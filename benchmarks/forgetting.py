@@ -44,13 +44,13 @@ def compare(name: str, first: SceneNet, sets: dict[str, list[Example]]) -> None:
     """`sets` holds `old`, `retention` and `new` for training, then `old test` and `new test`."""
     cached, retention = Cached(first), Cached(first)(sets["retention"])
     probes = make_probes(first, InMemory(retention.features), retention.labels)
-    memory = FactoryKnowledge(first.tip, probes, PackedFeatures.pack(np.stack(retention.features), retention.labels))
+    knowledge = FactoryKnowledge(first.tip, probes, PackedFeatures.pack(np.stack(retention.features), retention.labels))
     held = hold_out(((e.group, e.labels) for e in sets["new"]), HELD_OUT_SHARE)
     train, new = (cached([e for e in sets["new"] if held[e.group] == side]) for side in (False, True))
 
     def learned(method: str, seed: int) -> tuple[Tip, str]:
         if method == "ours":
-            verdict, tip = search(memory, first.tip, UpdateData(train, new, cached([])), UpdateSettings(), seed)
+            verdict, tip = search(knowledge, first.tip, UpdateData(train, new, cached([])), UpdateSettings(), seed)
             return tip or first.tip, f"{verdict.outcome}: {verdict.reason}"
         if method == "joint":
             return from_imagenet(first.schema, sets["old"] + sets["new"], seed).tip, ""
@@ -95,22 +95,25 @@ def probe_limit(data: Path) -> None:
     """The starter's shift on its probes, beside the real loss on BDD100K's validation split."""
     starter, val, fresh = ModelFolder(files.STARTER), split(data, "bdd100k", "val"), bdd_train(data)[-160:]
     network = load_network(starter)
-    cached, memory = Cached(network), FactoryKnowledge(network.tip, load_probes(starter), None)
+    cached, knowledge = Cached(network), FactoryKnowledge(network.tip, load_probes(starter), None)
     lessons = {name: other_camera(fresh, name) for name in ("warm", "monochrome")}
     lessons["half stuck"] = [*stuck(fresh[:80]), *fresh[80:]]
     lessons["a fifth stuck"] = [*stuck(fresh[:32]), *fresh[32:]]
     lessons["a fifth shuffled"] = [*shuffled(fresh[:32]), *fresh[32:]]
     before = cached.accuracy(network.tip, val)
     for name, examples in lessons.items():
-        lesson = LflTrainer(network.tip, *cached(examples))
+        trainer = LflTrainer(network.tip, *cached(examples))
         for strength in UpdateSettings().strengths[1:]:
-            tip = lesson.learn(strength, EPOCHS)
+            tip = trainer.learn(strength, EPOCHS)
             probs, after = (
-                calibrated_predictions(tip, memory, UpdateData(*[cached([])] * 3)).probes,
+                calibrated_predictions(tip, knowledge, UpdateData(*[cached([])] * 3)).probes,
                 cached.accuracy(tip, val),
             )
             points = {
-                attribute: [probe_shift(memory.on_probes[:, own], probs[:, own]), before[attribute] - after[attribute]]
+                attribute: [
+                    probe_shift(knowledge.probe_probs[:, own], probs[:, own]),
+                    before[attribute] - after[attribute],
+                ]
                 for attribute, own in tip.schema.columns.items()
             }
             rig.record("probe_limit", f"{name}, {strength}", points)

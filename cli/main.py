@@ -16,14 +16,25 @@ from . import buffer, live, offline, tools, training, vehicle
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(help="The scene daemon for vehicles.", add_completion=False, rich_markup_mode=None)
-for command in (
-    *(live.demo, live.run, live.watch),
-    *(offline.classify, offline.evaluate, offline.export),
-    *(training.train, training.refine),
-    *(vehicle.label, vehicle.update, vehicle.status, vehicle.history, vehicle.rollback),
-    *(tools.console, tools.doctor, tools.bench),
-):
-    app.command("eval" if command is offline.evaluate else command.__name__)(command)
+for name, command in {
+    "demo": live.demo,
+    "run": live.run,
+    "watch": live.watch,
+    "classify": offline.classify,
+    "eval": offline.evaluate,
+    "export": offline.export,
+    "train": training.train,
+    "refine": training.refine,
+    "label": vehicle.label,
+    "update": vehicle.update,
+    "status": vehicle.status,
+    "history": vehicle.history,
+    "rollback": vehicle.rollback,
+    "console": tools.console,
+    "doctor": tools.doctor,
+    "bench": tools.bench,
+}.items():
+    app.command(name)(command)
 app.add_typer(buffer.app, name="buffer")
 
 

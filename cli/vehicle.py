@@ -154,11 +154,11 @@ def _print_outcome(outcome: Outcome, json: bool) -> None:
 
 
 def _scores(trial: Trial) -> str:
-    parts = [
-        f"{title} " + ", ".join(f"{name} {100 * (c.after - c.before):+.1f}" for name, c in changes.items())
-        for title, changes in (("new", trial.new), ("earlier", trial.earlier), ("retention", trial.retention))
-        if changes
-    ]
+    parts = []
+    for title, changes in (("new", trial.new), ("earlier", trial.earlier), ("retention", trial.retention)):
+        points = [f"{name} {100 * (change.after - change.before):+.1f}" for name, change in changes.items()]
+        if points:
+            parts.append(f"{title} {', '.join(points)}")
     if trial.probe_shift:
         parts.append(f"largest probe shift {max(trial.probe_shift.values()):.3f}")
     return "; ".join(parts)

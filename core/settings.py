@@ -59,10 +59,16 @@ def _refuse_unknown_keys(table: dict[str, Any], known: set[str], path: Path, pre
     for name, value in table.items():
         key = prefix + name
         if key not in known:
-            misplaced = sorted(other for other in known if other.rpartition(".")[2] == name)
-            near = misplaced or difflib.get_close_matches(key, known, n=1)
-            siblings = sorted(other for other in known if other.rpartition(".")[0] == prefix.rstrip("."))
-            mend = f"did you mean {near[0]!r}?" if near else f"use one of: {', '.join(siblings)}"
-            raise RoadsceneError(f"{path}: unknown key {key!r}; {mend}")
+            raise RoadsceneError(f"{path}: unknown key {key!r}; {_suggestion(key, known)}")
         if isinstance(value, dict) and any(other.startswith(f"{key}.") for other in known):
             _refuse_unknown_keys(value, known, path, f"{key}.")
+
+
+def _suggestion(key: str, known: set[str]) -> str:
+    table, _, name = key.rpartition(".")
+    in_another_table = sorted(other for other in known if other.rpartition(".")[2] == name)
+    near = in_another_table or difflib.get_close_matches(key, known, n=1)
+    if near:
+        return f"did you mean {near[0]!r}?"
+    in_this_table = sorted(other for other in known if other.rpartition(".")[0] == table)
+    return f"use one of: {', '.join(in_this_table)}"

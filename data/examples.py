@@ -37,6 +37,11 @@ class Example(msgspec.Struct, frozen=True):
     cannot_tell: tuple[str, ...] = ()  # attributes whose cell says so
     empty: tuple[str, ...] = ()  # attributes that have a column, and no label in it
 
+    @property
+    def named_group(self) -> str | None:
+        """None for an image that was given no group, and so is a group by itself."""
+        return None if self.group == str(self.path) else self.group
+
 
 class _BddFrame(msgspec.Struct):
     name: str
@@ -200,13 +205,20 @@ def _from_bdd(listing: Path) -> Iterator[Example]:
     except (msgspec.DecodeError, RecursionError) as error:
         raise RoadsceneError(f"{listing} is not BDD100K's label JSON: {error}") from error
     split = _SPLITS.get(canonical(listing.stem).rpartition("_")[2], "")
-    above = listing.resolve().parents
-    places = [above[0], above[0] / "images", *(parent / "images" / "100k" / split for parent in list(above)[:3])]
-    folder = next((place for place in places if any((place / f.name).is_file() for f in frames[:20])), above[0])
+    folder = _bdd_image_folder(listing.resolve(), split, [frame.name for frame in frames[:20]])
     for number, frame in enumerate(frames, 1):
         cells = {"time_of_day" if name == "timeofday" else canonical(name): v for name, v in frame.attributes.items()}
         ride = frame.name.partition("-")[0]
         yield _example(folder / frame.name, cells | {"group": ride}, f"{listing} entry {number}")
+
+
+def _bdd_image_folder(listing: Path, split: str, some_names: list[str]) -> Path:
+    places = [listing.parent, listing.parent / "images"]
+    places += [parent / "images" / "100k" / split for parent in list(listing.parents)[:3]]
+    for place in places:
+        if any((place / name).is_file() for name in some_names):
+            return place
+    return listing.parent
 
 
 def _refuse_shared_groups(examples: Iterable[Example]) -> None:

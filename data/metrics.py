@@ -40,7 +40,9 @@ def calibration_error(probs: np.ndarray, truth: np.ndarray) -> float:
     """The expected gap between confidence and accuracy, over bins of equal width."""
     confidence = probs.max(1)
     bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
-    return float(np.abs(np.bincount(bins, confidence - (probs.argmax(1) == truth))).sum() / len(truth))
+    is_right = probs.argmax(1) == truth
+    gap_by_bin = np.bincount(bins, weights=confidence - is_right)
+    return float(np.abs(gap_by_bin).sum() / len(truth))
 
 
 def score(schema: Schema, probs: np.ndarray, labels: np.ndarray) -> dict[str, Scores]:
@@ -52,11 +54,13 @@ def score(schema: Schema, probs: np.ndarray, labels: np.ndarray) -> dict[str, Sc
         classes, present = schema.attributes[name], np.unique(truth)
         confusion = np.zeros((len(classes), len(classes)), int)
         np.add.at(confusion, (truth, part.argmax(1)), 1)
-        right, actual, called = confusion.diagonal()[present], confusion.sum(1)[present], confusion.sum(0)[present]
+        right = confusion.diagonal()[present]
+        actual = confusion.sum(1)[present]
+        predicted = confusion.sum(0)[present]
         areas = [roc_auc_score(truth == c, part[:, c]) for c in present] if len(present) > 1 else None
         result[name] = Scores(
             accuracy=float(right.sum() / len(truth)),
-            macro_f1=float(np.mean(2 * right / (actual + called))),
+            macro_f1=float(np.mean(2 * right / (actual + predicted))),
             auroc=float(np.mean(areas)) if areas else None,
             count=len(truth),
             calibration_error=calibration_error(part, truth),
@@ -68,5 +72,8 @@ def score(schema: Schema, probs: np.ndarray, labels: np.ndarray) -> dict[str, Sc
 
 def uncertainty(schema: Schema, probs: np.ndarray) -> np.ndarray:
     """From 0 to 1 for each image: one less the lead of the first class over the second, averaged over attributes."""
-    leaders = [np.sort(probs[:, columns], 1)[:, -2:] for columns in schema.columns.values()]
-    return np.mean([1 - (pair[:, 1] - pair[:, 0]) for pair in leaders], 0)
+    doubts = []
+    for columns in schema.columns.values():
+        second, first = np.sort(probs[:, columns], 1)[:, -2:].T
+        doubts.append(1 - (first - second))
+    return np.mean(doubts, 0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.errors import RoadsceneError
 from ..core.storage import write_atomic
-from ..models.schema import Schema
+from ..models.schema import NO_LABEL, Schema
 from .examples import Example, label_matrix
 from .images import read_image, to_jpeg
 from .metrics import Scores
@@ -43,14 +43,17 @@ def write_report(
 ) -> None:
     from jinja2 import Environment
 
-    mistakes = {}
-    for (name, columns), truth in zip(schema.columns.items(), label_matrix(examples, schema).T):
-        guess, confidence, classes = probs[:, columns].argmax(1), probs[:, columns].max(1), schema.attributes[name]
-        wrong = np.flatnonzero((truth >= 0) & (guess != truth))
-        mistakes[name] = [
-            Mistake(_jpeg(examples[i].path), examples[i].path.name, classes[truth[i]], classes[guess[i]], confidence[i])
-            for i in wrong[np.argsort(-confidence[wrong])[:MISTAKES_SHOWN]]
-        ]
+    mistakes: dict[str, list[Mistake]] = {}
+    for (attribute, columns), truth in zip(schema.columns.items(), label_matrix(examples, schema).T):
+        classes = schema.attributes[attribute]
+        guess, confidence = probs[:, columns].argmax(1), probs[:, columns].max(1)
+        wrong = np.flatnonzero((truth != NO_LABEL) & (guess != truth))
+        most_confident = wrong[np.argsort(-confidence[wrong])[:MISTAKES_SHOWN]]
+        mistakes[attribute] = []
+        for row in most_confident:
+            image = examples[row].path
+            mistake = Mistake(_jpeg(image), image.name, classes[truth[row]], classes[guess[row]], confidence[row])
+            mistakes[attribute].append(mistake)
     template = Environment(autoescape=True).from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
     page = template.render(title=title, classes=schema.attributes, scores=scores, mistakes=mistakes)
     write_atomic(path, page.encode(errors="replace"))

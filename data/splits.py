@@ -10,6 +10,7 @@ from ..core.storage import fingerprint
 from .examples import Example, merged, read_examples
 
 VALIDATION_SHARE = 0.15
+_NEVER = float("-inf")
 
 
 class Splits(NamedTuple):
@@ -25,30 +26,36 @@ def hold_out(
 
     About `share` of every class is, and never all of one. Groups in `settled` stay on their side.
     """
-    counts: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
+    settled = settled or {}
+    counts: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)  # of each class, by group
     for group, labels in items:
         counts[group].update(labels.items())
-    sides = {group: (settled or {}).get(group, False) for group in counts}
-    total, held = Counter(), Counter()
+    is_held_out = {group: settled.get(group, False) for group in counts}
+    total, held_out = Counter(), Counter()
     for group, count in counts.items():
         total.update(count)
-        held.update(count if sides[group] else ())
+        if is_held_out[group]:
+            held_out.update(count)
 
     def gain(group: str) -> float:
-        if any(held[key] + n == total[key] for key, n in counts[group].items()):
-            return float("-inf")
-        short = {key: share * total[key] - held[key] for key in counts[group]}
-        return sum((abs(short[key]) - abs(short[key] - n)) / total[key] for key, n in counts[group].items())
+        """How much nearer to their share this group's classes would come, were it held out."""
+        gains = []
+        for key, count in counts[group].items():
+            if held_out[key] + count == total[key]:
+                return _NEVER
+            shortfall = share * total[key] - held_out[key]
+            gains.append((abs(shortfall) - abs(shortfall - count)) / total[key])
+        return sum(gains)
 
-    free = sorted(counts.keys() - (settled or {}).keys(), key=fingerprint)
-    for group in free:
+    free_groups = sorted(counts.keys() - settled.keys(), key=fingerprint)
+    for group in free_groups:
         if gain(group) > 0:
-            sides[group] = True
-            held.update(counts[group])
-    if free and not held:  # every group overshoots: take the nearest fit
-        nearest = max(free, key=gain)
-        sides[nearest] = gain(nearest) > float("-inf")
-    return sides
+            is_held_out[group] = True
+            held_out.update(counts[group])
+    if free_groups and not held_out:  # every group overshoots: take the nearest fit
+        nearest = max(free_groups, key=gain)
+        is_held_out[nearest] = gain(nearest) > _NEVER
+    return is_held_out
 
 
 def carved(examples: Sequence[Example]) -> Splits:
@@ -63,10 +70,12 @@ def training_splits(data: Sequence[Path], *, keep_undefined: bool = False) -> Sp
     examples = [example for example in everything if example.labels and example.split != "test"]
     if data and not examples:
         raise RoadsceneError(f"{', '.join(map(str, data))}: no labelled image outside the test split")
-    has_val = {e.path for source in sources if any(e.split == "val" for e in source) for e in source}
-    rest = carved([example for example in examples if example.path not in has_val])
+    sources_with_val = [source for source in sources if any(example.split == "val" for example in source)]
+    already_split = {example.path for source in sources_with_val for example in source}
+    rest = carved([example for example in examples if example.path not in already_split])
     return Splits(
-        [e for e in examples if e.path in has_val and e.split != "val"] + rest.train,
-        [e for e in examples if e.split == "val"] + rest.val,
-        [e for e in everything if e.split == "test"],
+        train=[example for example in examples if example.path in already_split and example.split != "val"]
+        + rest.train,
+        val=[example for example in examples if example.split == "val"] + rest.val,
+        test=[example for example in everything if example.split == "test"],
     )

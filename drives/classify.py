@@ -64,26 +64,30 @@ def classify(
     schema, size = classifier.model.schema, classifier.model.architecture.size
 
     def frames() -> Iterator[tuple[Result, np.ndarray]]:
+        """Each result without its probabilities, and its prepared frame."""
         for file in files:
             try:
-                images, seconds = [(read_image(file), 0.0)] if is_image(file) else video_frames(file), 0.0
+                images = [(read_image(file), 0.0)] if is_image(file) else video_frames(file)
+                seconds = 0.0
                 for number, (image, interval_s) in enumerate(images):
-                    seconds += interval_s * bool(number)
-                    yield (
-                        Result(file, number, seconds, interval_s, image if keep_images else None, {}),
-                        prepare(image, size),
-                    )
+                    if number:
+                        seconds += interval_s
+                    result = Result(file, number, seconds, interval_s, image if keep_images else None, probs={})
+                    yield result, prepare(image, size)
             except RoadsceneError as error:
                 skip(error)
 
     for batch in read_ahead(frames()):
-        probs = classifier.run(np.stack([frame for _, frame in batch])).tolist()
-        yield from (result._replace(probs=schema.named(row)) for (result, _), row in zip(batch, probs))
+        results, prepared = zip(*batch)
+        for result, probs in zip(results, classifier.run(np.stack(prepared)).tolist()):
+            yield result._replace(probs=schema.named(probs))
 
 
 def count_frames(files: Sequence[Path]) -> int:
     """By the videos' headers, which may be wrong."""
-    return sum(1 if is_image(f) else max(int(cv2.VideoCapture(str(f)).get(cv2.CAP_PROP_FRAME_COUNT)), 1) for f in files)
+    videos = [file for file in files if not is_image(file)]
+    claimed = [int(cv2.VideoCapture(str(video)).get(cv2.CAP_PROP_FRAME_COUNT)) for video in videos]
+    return len(files) - len(videos) + sum(max(count, 1) for count in claimed)
 
 
 def media_in(paths: Sequence[Path]) -> list[Path]:

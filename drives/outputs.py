@@ -33,11 +33,14 @@ def table_output(path: Path, schema: Schema) -> Iterator[Output]:
 
     def add(result: Result) -> None:
         shown = os.path.relpath(result.path.resolve(), folder).encode(errors="replace").decode()
-        leaders = [max(probs.items(), key=lambda item: item[1]) for probs in result.probs.values()]
-        rows.append([shown, str(result.frame), f"{result.seconds:.3f}", *(str(c) for pair in leaders for c in pair)])
+        row = [shown, str(result.frame), f"{result.seconds:.3f}"]
+        for probs in result.probs.values():
+            leader = max(probs, key=probs.__getitem__)
+            row += [leader, str(probs[leader])]
+        rows.append(row)
 
     yield add
-    columns = (column for name in schema.attributes for column in (name, f"{name}_confidence"))
+    columns = [column for name in schema.attributes for column in (name, f"{name}_confidence")]
     write_table(path, ["path", "frame", "seconds", *columns], rows)
 
 
@@ -74,29 +77,40 @@ def timeline_output(path: Path, schema: Schema) -> Iterator[Output]:
 
     if path.suffix.lower() not in _PLOTS:
         raise RoadsceneError(f"cannot write {path}; name the plot with one of: {', '.join(_PLOTS)}")
-    smooth, steps, times = _Smoothing(), [], [0.0]
+    smooth = _Smoothing()
+    steps: list[dict[str, tuple[str | None, float | None]]] = []  # each frame's label and confidence, by attribute
+    times = [0.0]  # when each frame begins, and then when the last one ends
 
     def add(result: Result) -> None:
-        steps.append({name: (r.label, r.confidence) for name, r in smooth(result).items()})
+        steps.append({name: (reading.label, reading.confidence) for name, reading in smooth(result).items()})
         times.append(smooth.seconds)
 
     yield add
     figure = Figure(figsize=(11, 0.5 + 1.3 * len(schema.attributes)), layout="constrained")
     plots = figure.subplots(len(schema.attributes), sharex=True, squeeze=False)[:, 0]
     for plot, (name, classes) in zip(plots, schema.attributes.items()):
-        spans = defaultdict(list)
-        for label, run in groupby(range(len(steps)), lambda step, name=name: steps[step][name][0]):
-            rows = list(run)
-            spans[label].append((times[rows[0]], times[rows[-1] + 1] - times[rows[0]]))
+        stretches = _stretches([step[name][0] for step in steps], times)
         for index, label in enumerate(classes):
-            if label in spans:
-                plot.broken_barh(spans[label], (0, 1), color=colormaps["Set3"](index % 12), label=label)
-        plot.plot(times[1:], [step[name][1] for step in steps], color="black", linewidth=0.8, label="confidence")
+            if label in stretches:
+                plot.broken_barh(stretches[label], (0, 1), color=colormaps["Set3"](index % 12), label=label)
+        confidences = [step[name][1] for step in steps]
+        plot.plot(times[1:], confidences, color="black", linewidth=0.8, label="confidence")
         plot.set(ylabel=name.replace("_", " "), ylim=(0, 1.02), xlim=(0, max(times[-1], 0.1)))
         plot.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize="small", frameon=False)
     plots[-1].set_xlabel("seconds")
     with atomic(path) as partial:
         figure.savefig(partial, dpi=100)
+
+
+def _stretches(labels: list[str | None], times: list[float]) -> dict[str | None, list[tuple[float, float]]]:
+    """By label, the start and the length of each run of it."""
+    stretches = defaultdict(list)
+    first = 0
+    for label, run in groupby(labels):
+        after = first + len(list(run))
+        stretches[label].append((times[first], times[after] - times[first]))
+        first = after
+    return stretches
 
 
 class _Smoothing:

@@ -68,8 +68,11 @@ def measure_ranges(bundle: ModelFolder, frames: Iterable[np.ndarray]) -> dict[st
         for name, value in zip(seen, session.run(None, {"frames": frame[None]})):
             tokens = np.asarray(value)[0]
             seen[name].append(np.stack([tokens.min(0), tokens.max(0), tokens.mean(0)]))
-    stacked = {name: np.stack(values, 1) for name, values in seen.items()}
-    return {name: np.stack([low.min(0), high.max(0), mean.mean(0)]) for name, (low, high, mean) in stacked.items()}
+    ranges = {}
+    for name, by_frame in seen.items():
+        lows, highs, means = np.stack(by_frame, 1)  # each [frames, channels]
+        ranges[name] = np.stack([lows.min(0), highs.max(0), means.mean(0)])
+    return ranges
 
 
 def _write_tip_graph(

@@ -44,7 +44,10 @@ def export(model: ModelFolder, out: Path, retention: Sequence[Path] = (), check:
 
 
 def _every_row(model: ModelFolder, data: Sequence[Path]) -> list[Example]:
-    return merged(e for path in data for e in labelled_for(model.schema, read_for(model.schema, path), path))
+    examples = []
+    for path in data:
+        examples += labelled_for(model.schema, read_for(model.schema, path), path)
+    return merged(examples)
 
 
 def _qualify_int8(bundle: ModelFolder, examples: list[Example]) -> ModelFolder:
@@ -73,7 +76,12 @@ def _qualify_int8(bundle: ModelFolder, examples: list[Example]) -> ModelFolder:
 
 
 def _add_retention(bundle: ModelFolder, examples: list[Example]) -> None:
-    trunk, paths = open_backend("auto", bundle)[0].trunk, [example.path for example in examples]
-    features = run_on_images(lambda x: trunk(x).astype(np.float16), paths, bundle.architecture.size, "retention set")
+    backend, _ = open_backend("auto", bundle)
+
+    def features_of(frames: np.ndarray) -> np.ndarray:
+        return backend.trunk(frames).astype(np.float16)
+
+    paths = [example.path for example in examples]
+    features = run_on_images(features_of, paths, bundle.architecture.size, "retention set")
     PackedFeatures.pack(features, label_matrix(examples, bundle.schema)).save(bundle.path / files.RETENTION)
     ModelFolder.seal(bundle.path, bundle.manifest, [files.RETENTION])

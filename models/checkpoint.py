@@ -96,12 +96,11 @@ def _changed_backbone(model: ModelFolder) -> SceneNet:
 
 def _refuse_oversized(model: ModelFolder) -> None:
     """Before anything is allocated: a manifest cannot describe more weights than its files hold."""
-    shape, stored = (
-        model.architecture,
-        sum(model.file(n).stat().st_size for n in (files.TRUNK_WEIGHTS, files.TIP_WEIGHTS)),
-    )
+    shape = model.architecture
+    stored_bytes = sum(model.file(name).stat().st_size for name in (files.TRUNK_WEIGHTS, files.TIP_WEIGHTS))
     in_blocks = sum(12 * depth * (shape.width << stage) ** 2 for stage, depth in enumerate(shape.depths))
-    if 4 * (in_blocks + (shape.projector_width or 0) ** 2) > stored:
+    in_projector = (shape.projector_width or 0) ** 2
+    if 4 * (in_blocks + in_projector) > stored_bytes:
         raise DamagedError(f"{model.path / files.MANIFEST} describes a larger model than its files hold")
 
 

@@ -67,9 +67,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     origin: str | None = None  # identity of the checkpoint that a bundle was made from
 
     def __post_init__(self) -> None:
-        if min(self.schema.sizes, default=0) < 1 or not all(
-            name == canonical(name) != "" for name in self.schema.attributes
-        ):
+        has_classes = min(self.schema.sizes, default=0) >= 1
+        has_plain_names = all(name and name == canonical(name) for name in self.schema.attributes)
+        if not (has_classes and has_plain_names):
             raise ValueError("its schema needs attributes with plain names, and classes")
 
 

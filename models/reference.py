@@ -28,7 +28,8 @@ class Reference(NamedTuple):
 
     def feature_error(self, features: np.ndarray) -> float:
         expected = self.features[: len(self.frames)]
-        return float((np.linalg.norm(features - expected, axis=(1, 2)) / np.linalg.norm(expected, axis=(1, 2))).max())
+        relative_errors = np.linalg.norm(features - expected, axis=(1, 2)) / np.linalg.norm(expected, axis=(1, 2))
+        return float(relative_errors.max())
 
     def probability_error(self, probs: np.ndarray) -> float:
         return float(np.abs(probs - self.probs).max())

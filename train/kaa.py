@@ -61,7 +61,8 @@ def accumulate(
             beta = equations.acquisition_weight(estimates[task].item()) if kaa.performance_weight else 0.5
             objective = _TaskLoss(teacher, stages, beta, student.schema.columns[name], train.labels[:, task])
             seed = seed_for(settings.seed, cycle, task)
-            start, end = ((cycle - 1 + float(done.mean())) / kaa.cycles for done in (tasks < task, tasks <= task))
+            start = (cycle - 1 + float(np.mean(tasks < task))) / kaa.cycles  # as shares of the whole run
+            end = (cycle - 1 + float(np.mean(tasks <= task))) / kaa.cycles
             part = Pass(f"cycle {cycle} {name}", shuffled(rows, settings.batch_size, seed), seed, (start, end))
             idle = (p for index, head in enumerate(student.tip.heads) if index != task for p in head.parameters())
             student.train()

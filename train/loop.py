@@ -45,7 +45,10 @@ class Trainer:
         for name, value in self.parameters.items():
             decay = weight_decay if value.dim() > 1 and "bias" not in name else 0.0
             alike[decay, name.startswith("trunk.")].append(value)
-        groups = [{"params": values, "weight_decay": key[0], "in_trunk": key[1]} for key, values in alike.items()]
+        groups = [
+            {"params": values, "weight_decay": decay, "in_trunk": in_trunk}
+            for (decay, in_trunk), values in alike.items()
+        ]
         self.optimizer = torch.optim.AdamW(groups, fused=True)
         self.scaler = torch.amp.GradScaler(enabled=machine.half_precision() == torch.float16)
         self._forward = DistributedDataParallel(network) if machine.processes() > 1 else network
@@ -55,13 +58,15 @@ class Trainer:
         torch.manual_seed(part.seed + machine.rank())
         idle = list(idle)
         count = machine.processes()
-        shares = [np.resize(rows, max(len(rows), count))[machine.rank() :: count] for rows in part.plan]
+        padded = [np.resize(rows, max(len(rows), count)) for rows in part.plan]  # each process needs a row
+        shares = [rows[machine.rank() :: count] for rows in padded]
         start, end = part.span
         total = torch.zeros((), device=machine.device())
         for step, (rows, batch) in enumerate(track(batches(inputs, shares, part.seed), len(shares), part.name)):
             rate = learning_rate(start + (end - start) * (step + 0.5) / len(shares), self.peak_rate)
+            trunk_rate = rate * trunk_rate_share(len(shares) / (end - start))
             for group in self.optimizer.param_groups:
-                group["lr"] = rate * trunk_rate_share(len(shares) / (end - start)) if group["in_trunk"] else rate
+                group["lr"] = trunk_rate if group["in_trunk"] else rate
             with machine.mixed_precision():
                 output = self._forward(batch)
             loss = objective(output, batch, rows)

@@ -60,8 +60,10 @@ def fine_tune(
         loss = trainer.run(train.inputs, Pass(name, plan, seed, (epoch / epochs, (epoch + 1) / epochs)), objective)
         if journal:
             values = {"loss/all attributes": loss}
-            if val and epoch + 1 < epochs and (epoch + 1) % (_VALIDATE_AFTER * len(val.inputs) // len(labels) + 1) == 0:
-                values |= validate(network, val)
+            if val and epoch + 1 < epochs:  # the last epoch's model is validated as it is saved
+                epochs_between = _VALIDATE_AFTER * len(val.inputs) // len(labels) + 1
+                if (epoch + 1) % epochs_between == 0:
+                    values |= validate(network, val)
             journal.record(name, values, trainer, [mean_losses])
     network.eval()
     return mean_losses.cpu().numpy()

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from ..models.network import SceneNet
+from ..models.schema import NO_LABEL
 from . import machine
 from .inputs import InMemory, Inputs
 from .loop import predict
@@ -12,6 +13,7 @@ PROBES = 192
 MEMBERS = 8
 PER_CLASS = 2
 _MOST_IMAGES = 2000
+_IMAGES_PER_PROBE = 32  # for a refined model's share of the probes
 
 
 def make_probes(
@@ -25,20 +27,30 @@ def make_probes(
 
     random = np.random.default_rng(0)
     order = random.permutation(len(inputs))
-    classes = [order[column[order] == c] for column in labels.T for c in np.unique(column[column >= 0])]
-    rows = np.unique(np.concatenate([order[:_MOST_IMAGES], *(members[: 2 * MEMBERS] for members in classes)]))
+    rows_by_class = []
+    for column in labels.T:
+        for class_index in np.unique(column[column != NO_LABEL]):
+            rows_by_class.append(order[column[order] == class_index])
+    some_of_each_class = [members[: 2 * MEMBERS] for members in rows_by_class]
+    rows = np.unique(np.concatenate([order[:_MOST_IMAGES], *some_of_each_class]))
     loaded = [inputs.load(int(row), None) for row in rows]
     embeddings = predict(network, InMemory(loaded)).embeddings.numpy()
 
     def clusters(among: np.ndarray, count: int) -> list[np.ndarray]:
-        count = max(1, min(count, len(np.unique(embeddings[among], axis=0)) // 2))
-        distances = KMeans(count, random_state=0).fit_transform(embeddings[among])
-        return list(among[distances.argsort(0)[:MEMBERS].T])
+        """The members nearest to each centre, as indices into `loaded`."""
+        distinct = len(np.unique(embeddings[among], axis=0))
+        distances = KMeans(max(1, min(count, distinct // 2)), random_state=0).fit_transform(embeddings[among])
+        nearest = distances.argsort(0)[:MEMBERS].T  # [clusters, members]
+        return list(among[nearest])
 
-    room = PROBES if inherited is None else min(PROBES, max(PROBES - len(inherited), len(inputs) // 32))
-    groups = [group for members in classes for group in clusters(np.flatnonzero(np.isin(rows, members)), PER_CLASS)]
+    room = PROBES
+    if inherited is not None:
+        room = min(PROBES, max(PROBES - len(inherited), len(inputs) // _IMAGES_PER_PROBE))
+    groups = []
+    for members in rows_by_class:
+        groups += clusters(np.flatnonzero(np.isin(rows, members)), PER_CLASS)
     groups += clusters(np.arange(len(rows)), room - len(groups))
-    probes = np.stack([_mean_features(network, np.stack([loaded[i] for i in group])) for group in groups])
+    probes = np.stack([_mean_features(network, np.stack([loaded[index] for index in group])) for group in groups])
     if inherited is None:
         return probes
     return np.concatenate([probes, random.permutation(inherited)[: max(PROBES - len(probes), 0)]])

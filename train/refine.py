@@ -127,30 +127,43 @@ def _choose(
 def _write_round(
     table: Path, chosen: list[Example], schema: Schema, answers: dict[Path, dict[str, str]], probs: list[list[float]]
 ) -> None:
-    columns = list(dict.fromkeys([*schema.attributes, *(a for e in chosen for a in answers.get(e.path, {}))]))
-    rows = [
-        [os.path.relpath(e.path, table.resolve().parent), "" if e.group == str(e.path) else e.group]
-        + [answers.get(e.path, {}).get(attribute, "") for attribute in columns]
-        for e in chosen
-    ]
+    """`answers` are the oracle's. Without one, the table is left for a person, beside the model's guesses."""
+    answered = [attribute for example in chosen for attribute in answers.get(example.path, {})]
+    columns = list(dict.fromkeys([*schema.attributes, *answered]))
+    paths = [os.path.relpath(example.path, table.resolve().parent) for example in chosen]
+    rows = []
+    for path, example in zip(paths, chosen):
+        labels = answers.get(example.path, {})
+        rows.append([path, example.named_group or "", *(labels.get(attribute, "") for attribute in columns)])
     if not answers:
-        write_guesses(table, {row[0]: schema.named(guess) for row, guess in zip(rows, probs)})
+        write_guesses(table, {path: schema.named(guess) for path, guess in zip(paths, probs)})
+        for attribute, classes in schema.attributes.items():
+            log.info("classes of %s: %s", attribute, ", ".join(classes))
     write_table(table, ["path", "group", *columns], rows)
-    for attribute, classes in schema.attributes.items() if not answers else ():
-        log.info("classes of %s: %s", attribute, ", ".join(classes))
 
 
 def _with_picks(splits: Splits, picks: list[Example]) -> Splits:
-    """Picks train, and overrule older labels. They give up groups only to validate what nothing else does."""
-    validated = {attribute for example in splits.val for attribute in example.labels}
+    """Adds the newly labelled images to the training split, where they overrule older labels.
+
+    If they bring a new attribute, some of their groups go to validation.
+    """
     picks = [example for example in picks if example.labels]
-    new = Splits(picks, [], []) if all(e.labels.keys() <= validated for e in picks) else carved(picks)
-    older = {example.path: example.labels for example in splits.train}
-    train, val = ([replace(e, labels=older.get(e.path, {}) | e.labels) for e in side] for side in (new.train, new.val))
-    paths, held_groups = {example.path for example in picks}, {example.group for example in val}
-    rest = [example for example in splits.train if example.path not in paths]
+    older_labels = {example.path: example.labels for example in splits.train}
+
+    def with_older_labels(examples: list[Example]) -> list[Example]:
+        return [replace(example, labels=older_labels.get(example.path, {}) | example.labels) for example in examples]
+
+    validated = {attribute for example in splits.val for attribute in example.labels}
+    brings_an_attribute = any(example.labels.keys() - validated for example in picks)
+    picked = carved(picks) if brings_an_attribute else Splits(picks, [], [])
+
+    picked_paths = {example.path for example in picks}
+    held_out_groups = {example.group for example in picked.val}
+    others = [example for example in splits.train if example.path not in picked_paths]
+    staying = [example for example in others if example.group not in held_out_groups]
+    moving = [example for example in others if example.group in held_out_groups]
     return Splits(
-        [example for example in rest if example.group not in held_groups] + train,
-        splits.val + val + [example for example in rest if example.group in held_groups],
-        splits.test,
+        train=staying + with_older_labels(picked.train),
+        val=splits.val + with_older_labels(picked.val) + moving,
+        test=splits.test,
     )

@@ -9,6 +9,7 @@ MAX_TARGETS = 512
 SHORTLIST = 8  # budgets' worth of near images that `mixed` chooses among
 _CHUNK = 8192
 _NEIGHBOURS = 32
+_TAKEN = -1  # the gap of an image that has been picked
 
 
 def nearest_to_targets(pool: np.ndarray, targets: np.ndarray, budget: int) -> np.ndarray:
@@ -24,9 +25,11 @@ def nearest_to_targets(pool: np.ndarray, targets: np.ndarray, budget: int) -> np
         queue = [(0, distances[target, 0], target, 0) for target in range(len(targets))]
         heapq.heapify(queue)
         while queue and len(picked) < budget:
-            served, _, target, rank = heapq.heappop(queue)
-            served += int(rows[target, rank]) not in picked
-            picked[int(rows[target, rank])] = None
+            served, _, target, rank = heapq.heappop(queue)  # the least served target, then the closest pair
+            neighbour = int(rows[target, rank])
+            if neighbour not in picked:
+                picked[neighbour] = None
+                served += 1
             if rank + 1 < rows.shape[1]:
                 heapq.heappush(queue, (served, distances[target, rank + 1], target, rank + 1))
         count *= 4
@@ -39,24 +42,36 @@ def core_set(pool: np.ndarray, labelled: np.ndarray, budget: int, weights: np.nd
     Distances only shrink, so the farthest few thousand give exact picks until one falls behind the rest.
     """
     weights = np.ones(len(pool), np.float32) if weights is None else weights
-    gaps = np.full(len(pool), np.inf, np.float32)
+    gaps = np.full(len(pool), np.inf, np.float32)  # from each image to its nearest centre, weighted
     picked = [] if len(labelled) else [int(weights.argmax())]
-    centres = labelled if len(labelled) else pool[picked]
+    new_centres = labelled if len(labelled) else pool[picked]
     while len(picked) < min(budget, len(pool)):
-        for rows, distances in _distances(pool, centres):
+        for rows, distances in _distances(pool, new_centres):
             gaps[rows] = np.minimum(gaps[rows], np.sqrt(distances.min(0)) * weights[rows])
-        gaps[picked] = -1
-        farthest = np.argsort(-gaps, kind="stable")[: _CHUNK + 1]
-        behind = gaps[farthest[-1]] if len(pool) > _CHUNK else 0
-        points, local, done = pool[farthest].astype(np.float32), gaps[farthest], len(picked)
-        norms = np.einsum("ij,ij->i", points, points)
-        while len(picked) < budget and local[best := int(local.argmax())] >= behind:
-            picked.append(int(farthest[best]))
-            distances = np.sqrt(np.maximum(norms + norms[best] - 2 * (points @ points[best]), 0))
-            local = np.minimum(local, distances * weights[farthest])
-            local[best] = -1
-        centres = pool[picked[done:]]
+        gaps[picked] = _TAKEN
+        shortlist = np.argsort(-gaps, kind="stable")[: _CHUNK + 1]
+        largest_gap_outside = float(gaps[shortlist[-1]]) if len(pool) > _CHUNK else 0.0
+        chosen = _greedy_centres(
+            pool[shortlist], gaps[shortlist], weights[shortlist], budget - len(picked), largest_gap_outside
+        )
+        picked += shortlist[chosen].tolist()
+        new_centres = pool[shortlist[chosen]]
     return np.array(picked, int)
+
+
+def _greedy_centres(
+    points: np.ndarray, gaps: np.ndarray, weights: np.ndarray, most: int, least_gap: float
+) -> list[int]:
+    points = points.astype(np.float32)
+    squared_norms = np.einsum("ij,ij->i", points, points)
+    chosen: list[int] = []
+    while len(chosen) < most and gaps.max() >= least_gap:
+        farthest = int(gaps.argmax())
+        chosen.append(farthest)
+        squared_distances = squared_norms + squared_norms[farthest] - 2 * (points @ points[farthest])
+        gaps = np.minimum(gaps, np.sqrt(np.maximum(squared_distances, 0)) * weights)
+        gaps[farthest] = _TAKEN
+    return chosen
 
 
 def near_and_unsure(
@@ -87,7 +102,8 @@ def _neighbours(pool: np.ndarray, targets: np.ndarray, count: int, taken: list[i
     best = np.full((len(targets), count), np.inf, np.float32)
     where = np.zeros(best.shape, int)
     for rows, distances in _distances(pool, targets):
-        useful = np.flatnonzero((distances < best.max(1, keepdims=True)).any(0) & free[rows])
+        beats_a_neighbour = (distances < best.max(1, keepdims=True)).any(0)
+        useful = np.flatnonzero(beats_a_neighbour & free[rows])
         best = np.concatenate([best, distances[:, useful]], 1)
         where = np.concatenate([where, np.broadcast_to(rows.start + useful, (len(targets), len(useful)))], 1)
         keep = np.argpartition(best, count - 1, 1)[:, :count]

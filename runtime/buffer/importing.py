@@ -116,10 +116,8 @@ class _Import:
         png = example.path.read_bytes() if exported else b""
         if not exported or digest_of(png) != exported.digest:
             png = to_png(prepare(image, architecture.size))
-        has_no_group = example.group == str(example.path)
-        frame = NewFrame(
-            fingerprint(example.path)[:12] if has_no_group else example.group, png, architecture.feature_bytes
-        )
+        group = example.named_group or fingerprint(example.path)[:12]
+        frame = NewFrame(group, png, architecture.feature_bytes)
         return frame._replace(camera=exported.camera, time=exported.time) if exported else frame
 
     def _refuse_bad_entries_and_overflow(self) -> None:

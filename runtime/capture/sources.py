@@ -1,6 +1,7 @@
 """What a `--source` names, and how to read frames from it."""
 
 import logging
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -94,7 +95,8 @@ def _image_frames(path: Path, interval_s: float) -> TimedImages:
 
 
 def _exists(text: str) -> bool:
-    return 0 < len(text) < 4096 and max(map(len, text.encode().split(b"/"))) < 256 and Path(text).exists()
+    """False too for what could not be a path, such as a long pipeline."""
+    return os.path.exists(text)  # noqa: PTH110 - `Path.exists` raises for a name that is too long
 
 
 def _kind(text: str) -> Kind:

@@ -29,11 +29,13 @@ class Guard:
     def intercept(self, request: Request) -> Response | None:
         """A refusal, the trade of a token for a cookie, or None to let the request through."""
         host = request.headers.get("host", "")
-        if not self._is_own(host.rpartition(":")[0] if host[-1:] != "]" and ":" in host else host):
+        has_port = ":" in host and not host.endswith("]")  # a bare IPv6 address has colons too
+        if not self._is_own(host.rpartition(":")[0] if has_port else host):
             return PlainTextResponse("Open the console by its address, not by another host name.", 403)
         followed_link = request.method == "GET" and request.url.path == "/"
-        foreign = request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin") and not followed_link
-        if foreign or request.headers.get("origin", f"http://{host}") != f"http://{host}":
+        from_another_site = request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+        from_another_origin = request.headers.get("origin", f"http://{host}") != f"http://{host}"
+        if from_another_origin or (from_another_site and not followed_link):
             return PlainTextResponse("The console takes no request from another origin.", 403)
         if followed_link and self._is_token(request.query_params.get("token")):
             response = RedirectResponse("/", 303)

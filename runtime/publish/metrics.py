@@ -7,6 +7,21 @@ from typing import Any
 from ...core.errors import RoadsceneError
 from ..messages import Status
 
+_MEANINGS = {
+    "model_info": "The version in use.",
+    "camera_valid": "1 while labels are valid.",
+    "frames_total": "Frames captured.",
+    "dropped_frames_total": "Frames not labelled.",
+    "latency_seconds": "From capture to send, of recent frames.",
+    "buffer_frames": "Frames in the buffer.",
+    "buffer_labelled_frames": "Those with a label.",
+    "buffer_bytes": "Their size.",
+    "lost_labelled_frames_total": "Labelled frames that have left the buffer unasked.",
+    "update_state": "What the updater is doing.",
+    "last_update_time_seconds": "The newest outcome.",
+    "trouble": "Parts that are at fault.",
+}
+
 
 @contextmanager
 def serving_metrics(address: str, status: Callable[[], Status]) -> Iterator[None]:
@@ -35,30 +50,32 @@ class _Collector:
     def collect(self) -> Iterator[Any]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-        now = self.status()
-        cameras, last = now.cameras.items(), now.update.last
-        latencies = {(n, f"0.{p[1:]}".rstrip("0")): ms / 1000 for n, c in cameras for p, ms in c.latency_ms.items()}
-        model = (now.model, now.backend or "", now.precision or "")
-        for name, meaning, labels, values in (
-            ("model_info", "The version in use.", ["version", "backend", "precision"], {model: 1}),
-            ("camera_valid", "1 while labels are valid.", ["camera"], {(n,): c.state == "ok" for n, c in cameras}),
-            ("frames_total", "Frames captured.", ["camera"], {(n,): c.frames for n, c in cameras}),
-            ("dropped_frames_total", "Frames not labelled.", ["camera"], {(n,): c.drops for n, c in cameras}),
-            ("latency_seconds", "From capture to send, of recent frames.", ["camera", "quantile"], latencies),
-            ("buffer_frames", "Frames in the buffer.", [], {(): now.buffer.frames}),
-            ("buffer_labelled_frames", "Those with a label.", [], {(): now.buffer.labelled}),
-            ("buffer_bytes", "Their size.", [], {(): now.buffer.bytes}),
-            ("update_state", "What the updater is doing.", ["state"], {(now.update.state,): 1}),
-            (
-                "last_update_time_seconds",
-                "The newest outcome.",
-                ["outcome"],
-                {(last.outcome,): last.time} if last else {},
-            ),
-            ("trouble", "Parts that are at fault.", ["part"], {(part,): 1 for part in now.troubles}),
-        ):
+        families: dict[str, Any] = {}
+        for name, labels, value in _samples(self.status()):
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"roadscene_{name}", meaning, labels=labels)
-            for key, value in values.items():
-                family.add_metric(key, float(value))
-            yield family
+            family = families.setdefault(name, kind(f"roadscene_{name}", _MEANINGS[name], labels=list(labels)))
+            family.add_metric(list(labels.values()), float(value))
+        yield from families.values()
+
+
+def _samples(status: Status) -> Iterator[tuple[str, dict[str, str], float]]:
+    """Each one's metric, labels and value."""
+    model = {"version": status.model, "backend": status.backend or "", "precision": status.precision or ""}
+    yield "model_info", model, 1
+    for name, camera in status.cameras.items():
+        yield "camera_valid", {"camera": name}, camera.state == "ok"
+        yield "frames_total", {"camera": name}, camera.frames
+        yield "dropped_frames_total", {"camera": name}, camera.drops
+        for percentile, milliseconds in camera.latency_ms.items():
+            quantile = int(percentile.removeprefix("p")) / 100
+            yield "latency_seconds", {"camera": name, "quantile": str(quantile)}, milliseconds / 1000
+    yield "buffer_frames", {}, status.buffer.frames
+    yield "buffer_labelled_frames", {}, status.buffer.labelled
+    yield "buffer_bytes", {}, status.buffer.bytes
+    yield "lost_labelled_frames_total", {"cause": "quota"}, status.losses.dropped_labelled
+    yield "lost_labelled_frames_total", {"cause": "damage"}, status.losses.damaged_labelled
+    yield "update_state", {"state": status.update.state}, 1
+    if last := status.update.last:
+        yield "last_update_time_seconds", {"outcome": last.outcome}, last.time
+    for part in status.troubles:
+        yield "trouble", {"part": part}, 1

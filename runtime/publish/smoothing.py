@@ -22,16 +22,22 @@ class Smoother:
         self._smoothed = {}
 
     def update(self, probs: dict[str, float], now_ns: int) -> Reading:
-        first, constant_s = not self._smoothed, self.settings.time_constant_s
-        kept = math.exp((self._at_ns - now_ns) / 1e9 / constant_s) if constant_s and not first else 0.0
-        self._smoothed = {name: p + kept * (self._smoothed.get(name, p) - p) for name, p in probs.items()}
+        is_first = not self._smoothed
+        kept = 0.0 if is_first else self._share_kept(now_ns)
+        self._smoothed = {name: new + kept * (self._smoothed.get(name, new) - new) for name, new in probs.items()}
         self._at_ns = now_ns
         leader = max(self._smoothed, key=self._smoothed.__getitem__)
         confidence = self._smoothed[leader]
         wanted = leader if confidence >= self.settings.min_confidence else None
-        if first or self._outlasts(wanted != self._label and self._beaten(confidence), now_ns):
+        is_challenged = wanted != self._label and self._beaten(confidence)
+        if is_first or self._outlasts(is_challenged, now_ns):
             self._label, self._since_ns, self._challenged_ns = wanted, now_ns, None
         return Reading(self._label, round(confidence, 5), probs, self._since_ns)
+
+    def _share_kept(self, now_ns: int) -> float:
+        """Of the moving average so far."""
+        elapsed_s = (now_ns - self._at_ns) / 1e9
+        return math.exp(-elapsed_s / self.settings.time_constant_s) if self.settings.time_constant_s else 0.0
 
     def _beaten(self, confidence: float) -> bool:
         if self._label is None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...data.metrics import by_attribute, calibration_error, hits
 from ...data.trials import Change, Trial
-from ...models.schema import Schema
+from ...models.schema import NO_LABEL, Schema
 
 FEWEST_HELD_OUT = 10
 FEWEST_RETENTION_LABELS = 100  # an attribute with fewer is judged on the probes
@@ -31,10 +31,29 @@ class EvaluationSet(NamedTuple):
 
 
 class Predictions(NamedTuple):
+    """A candidate's probabilities on each set."""
+
     new: np.ndarray
     earlier: np.ndarray
     retention: np.ndarray
     probes: np.ndarray
+
+
+class _Comparison(NamedTuple):
+    """For one attribute: which labelled frames the model had right before, and which the candidate has right."""
+
+    attribute: str
+    right_before: np.ndarray
+    right_after: np.ndarray
+
+    def change(self) -> Change:
+        before, after = float(self.right_before.mean()), float(self.right_after.mean())
+        return Change(round(before, 4), round(after, 4), len(self.right_before))
+
+    def loss(self) -> tuple[float, float]:
+        """The fall in accuracy, and its standard error."""
+        differences = self.right_before.astype(float) - self.right_after
+        return float(differences.mean()), float(differences.std() / math.sqrt(len(differences)))
 
 
 class Gate:
@@ -51,7 +70,7 @@ class Gate:
     ) -> None:
         self.schema, self.new, self.earlier, self.retention, self.probes = schema, new, earlier, retention, probes
         self.max_loss = max_loss_points / 100
-        counts = (retention.labels >= 0).sum(0)
+        counts = (retention.labels != NO_LABEL).sum(0)
         self.on_probes = [name for name, count in zip(schema.attributes, counts) if count < FEWEST_RETENTION_LABELS]
 
     def missing_evidence(self) -> str | None:
@@ -62,82 +81,100 @@ class Gate:
             )
         return None
 
-    def judge(self, strength: float, answers: Predictions) -> Trial:
-        guarded = {name: self.schema.columns[name] for name in self.on_probes}
-        shift = {name: probe_shift(self.probes[:, own], answers.probes[:, own]) for name, own in guarded.items()}
-        retention = self._changes(self.retention, answers.retention)
+    def judge(self, strength: float, predictions: Predictions) -> Trial:
+        new = self._compare(self.new, predictions.new)
+        earlier = self._compare(self.earlier, predictions.earlier)
+        retention = self._compare(self.retention, predictions.retention)
+        retention = [comparison for comparison in retention if comparison.attribute not in self.on_probes]
+        shifts = {}
+        for attribute in self.on_probes:
+            columns = self.schema.columns[attribute]
+            shifts[attribute] = probe_shift(self.probes[:, columns], predictions.probes[:, columns])
         objections = [
-            *self._not_better(answers.new),
-            *self._forgotten(answers.retention),
-            *self._earlier_lost(answers.earlier),
-            *self._classes_lost(answers),
+            *self._not_better(new),
+            *self._surely_worse(new, "the held-out new frames"),
+            *self._forgotten(retention),
+            *self._miscalibrated(predictions.retention),
+            *self._surely_worse(earlier, "earlier held-out frames"),
+            *self._classes_lost(predictions),
+            *self._shifted(shifts),
         ]
-        limit = 100 * self.max_loss * SHIFT_PER_POINT
-        for name, moved in shift.items():
-            if not moved <= limit:
-                objections.append(f"{name} shifts {moved:.3f} on the probes, and the limit is {limit:.3f}")
-        new, earlier = self._changes(self.new, answers.new), self._changes(self.earlier, answers.earlier)
-        retention = {name: change for name, change in retention.items() if name not in shift}
-        return Trial(strength, new, earlier, retention, shift, objections)
+        return Trial(strength, _changes(new), _changes(earlier), _changes(retention), shifts, objections)
 
-    def _changes(self, exam: EvaluationSet, probs: np.ndarray) -> dict[str, Change]:
-        return {
-            name: Change(round(float(before.mean()), 4), round(float(after.mean()), 4), len(before))
-            for name, before, after in self._paired(exam, probs)
-        }
+    def _compare(self, evaluation: EvaluationSet, probs: np.ndarray) -> list[_Comparison]:
+        before = hits(self.schema, evaluation.before, evaluation.labels)
+        after = hits(self.schema, probs, evaluation.labels)
+        return [_Comparison(attribute, before[attribute], after[attribute]) for attribute in before]
 
-    def _paired(self, exam: EvaluationSet, probs: np.ndarray) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-        after = hits(self.schema, probs, exam.labels)
-        return ((name, before, after[name]) for name, before in hits(self.schema, exam.before, exam.labels).items())
-
-    def _not_better(self, probs: np.ndarray) -> Iterator[str]:
+    def _not_better(self, comparisons: list[_Comparison]) -> Iterator[str]:
         """A sign test: the labels it gains must outnumber those it loses by more than chance."""
-        pairs = [(before, after) for _, before, after in self._paired(self.new, probs)]
-        gained, lost = (sum(int((a & ~b).sum()) for b, a in sides) for sides in (pairs, [pair[::-1] for pair in pairs]))
+        gained = lost = 0
+        for _, right_before, right_after in comparisons:
+            gained += int(np.sum(right_after & ~right_before))
+            lost += int(np.sum(right_before & ~right_after))
         if gained - lost <= SURE_GAIN * math.sqrt(gained + lost):
             yield f"it is no better on the held-out new frames ({gained} labels gained, {lost} lost)"
-        yield from self._surely_worse(self.new, probs, "the held-out new frames")
 
-    def _earlier_lost(self, probs: np.ndarray) -> Iterator[str]:
-        return self._surely_worse(self.earlier, probs, "earlier held-out frames")
-
-    def _surely_worse(self, exam: EvaluationSet, probs: np.ndarray, what: str) -> Iterator[str]:
+    def _surely_worse(self, comparisons: list[_Comparison], where: str) -> Iterator[str]:
         """These sets are small, so a loss counts only where it passes the bound by a standard error."""
-        for name, before, after in self._paired(exam, probs):
-            loss, error = _paired_loss(before, after)
+        for comparison in comparisons:
+            loss, error = comparison.loss()
             if loss - error > self.max_loss:
-                yield f"{name} loses {100 * loss:.1f} points on {what}"
+                yield f"{comparison.attribute} loses {100 * loss:.1f} points on {where}"
 
-    def _forgotten(self, probs: np.ndarray) -> Iterator[str]:
+    def _forgotten(self, comparisons: list[_Comparison]) -> Iterator[str]:
         """The retention set is a sample too. Here the doubt counts against the candidate."""
-        for name, before, after in self._paired(self.retention, probs):
-            loss, error = _paired_loss(before, after)
-            if name not in self.on_probes and loss + error > self.max_loss:
+        for comparison in comparisons:
+            loss, error = comparison.loss()
+            if loss + error > self.max_loss:
                 yield (
-                    f"{name} loses {100 * loss:.1f} ± {100 * error:.1f} points on the retention set, "
+                    f"{comparison.attribute} loses {100 * loss:.1f} ± {100 * error:.1f} points on the retention set, "
                     f"and the limit is {100 * self.max_loss:g}"
                 )
-        old = {name: part for name, part, _ in by_attribute(self.schema, self.retention.before, self.retention.labels)}
-        for name, part, truth in by_attribute(self.schema, probs, self.retention.labels):
-            worse = calibration_error(part, truth) - calibration_error(old[name], truth)
-            if name not in self.on_probes and not worse <= MAX_CALIBRATION_LOSS:
-                yield f"{name}'s calibration error grows by {worse:.2f} on the retention set"
 
-    def _classes_lost(self, answers: Predictions) -> Iterator[str]:
-        """Each class on its retention images, or where those are too few, on the probes that gave it even odds."""
-        for (name, columns), truth in zip(self.schema.columns.items(), self.retention.labels.T):
-            for index, label in enumerate(self.schema.attributes[name]):
-                own, showing = truth == index, self.probes[:, columns][:, index] > 0.5
-                if own.sum() >= FEWEST_FOR_RECALL:
-                    before, after = (
-                        p[own, columns].argmax(1) == index for p in (self.retention.before, answers.retention)
-                    )
-                    if (lost := int(before.sum() - after.sum())) > max(MAX_RECALL_LOSS * own.sum(), 1):
-                        yield f"{name}={label} loses {lost} of its {own.sum()} retention images"
-                if showing.any() and (name in self.on_probes or own.sum() < FEWEST_FOR_RECALL):
-                    before, after = (p[showing, columns][:, index].sum() for p in (self.probes, answers.probes))
-                    if 1 - after / before > MAX_PROBE_CLASS_LOSS:
-                        yield f"{name}={label} loses {1 - after / before:.0%} of its probability on the probes"
+    def _miscalibrated(self, probs: np.ndarray) -> Iterator[str]:
+        before = by_attribute(self.schema, self.retention.before, self.retention.labels)
+        after = by_attribute(self.schema, probs, self.retention.labels)
+        for (attribute, probs_before, truth), (_, probs_after, _) in zip(before, after):
+            growth = calibration_error(probs_after, truth) - calibration_error(probs_before, truth)
+            if attribute not in self.on_probes and not growth <= MAX_CALIBRATION_LOSS:  # NaN fails too
+                yield f"{attribute}'s calibration error grows by {growth:.2f} on the retention set"
+
+    def _shifted(self, shifts: dict[str, float]) -> Iterator[str]:
+        limit = 100 * self.max_loss * SHIFT_PER_POINT
+        for attribute, shift in shifts.items():
+            if not shift <= limit:  # NaN fails too
+                yield f"{attribute} shifts {shift:.3f} on the probes, and the limit is {limit:.3f}"
+
+    def _classes_lost(self, predictions: Predictions) -> Iterator[str]:
+        """Each class is judged on its retention images. Where those are too few, it is judged on the probes."""
+        for (attribute, columns), truth in zip(self.schema.columns.items(), self.retention.labels.T):
+            guesses_before = self.retention.before[:, columns].argmax(1)
+            guesses_after = predictions.retention[:, columns].argmax(1)
+            for index, name in enumerate(self.schema.attributes[attribute]):
+                is_this_class = truth == index
+                images = int(is_this_class.sum())
+                if images >= FEWEST_FOR_RECALL:
+                    found_before = np.sum(guesses_before[is_this_class] == index)
+                    found_after = np.sum(guesses_after[is_this_class] == index)
+                    lost = int(found_before - found_after)
+                    if lost > max(MAX_RECALL_LOSS * images, 1):
+                        yield f"{attribute}={name} loses {lost} of its {images} retention images"
+                if images < FEWEST_FOR_RECALL or attribute in self.on_probes:
+                    column = columns.start + index
+                    share_lost = _probability_lost(self.probes[:, column], predictions.probes[:, column])
+                    if share_lost > MAX_PROBE_CLASS_LOSS:
+                        yield f"{attribute}={name} loses {share_lost:.0%} of its probability on the probes"
+
+
+def _changes(comparisons: list[_Comparison]) -> dict[str, Change]:
+    return {comparison.attribute: comparison.change() for comparison in comparisons}
+
+
+def _probability_lost(before: np.ndarray, after: np.ndarray) -> float:
+    """The share that one class loses, on the probes where it had better than even odds."""
+    showing = before > 0.5
+    return float(1 - after[showing].sum() / before[showing].sum()) if showing.any() else 0.0
 
 
 def probe_shift(factory: np.ndarray, candidate: np.ndarray) -> float:
@@ -145,7 +182,8 @@ def probe_shift(factory: np.ndarray, candidate: np.ndarray) -> float:
 
     Total variation would not tell scatter, which is harmless, from belief in a class that the factory had ruled out.
     """
-    return round(float((candidate * np.log((candidate + 1e-6) / (factory + 1e-6))).sum(1).mean()), 4)
+    divergences = np.sum(candidate * np.log((candidate + 1e-6) / (factory + 1e-6)), 1)
+    return round(float(divergences.mean()), 4)
 
 
 def merit(trial: Trial) -> float:
@@ -155,20 +193,17 @@ def merit(trial: Trial) -> float:
 
 def is_final(trial: Trial) -> bool:
     """A stronger penalty is of no use where nothing is gained, or nothing forgotten. It can make a noisy gain sure."""
-    return _gain(trial) <= 0 or (not trial.objections and _worst_loss(trial) <= SLIGHT_LOSS)
+    forgets_nothing = not trial.objections and _worst_loss(trial) <= SLIGHT_LOSS
+    return _gain(trial) <= 0 or forgets_nothing
 
 
 def _gain(trial: Trial) -> float:
     changes = trial.new.values()
-    return float(np.average([c.after - c.before for c in changes], weights=[c.count for c in changes]))
+    gains = [change.after - change.before for change in changes]
+    return float(np.average(gains, weights=[change.count for change in changes]))
 
 
 def _worst_loss(trial: Trial) -> float:
-    losses = [change.before - change.after for change in trial.retention.values()]
-    return max(0, *losses, *(shift / SHIFT_PER_POINT / 100 for shift in trial.probe_shift.values()))
-
-
-def _paired_loss(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
-    """The fall in accuracy, and its standard error."""
-    differences = before.astype(float) - after
-    return float(differences.mean()), float(differences.std() / math.sqrt(len(differences)))
+    on_retention = [change.before - change.after for change in trial.retention.values()]
+    on_probes = [shift / SHIFT_PER_POINT / 100 for shift in trial.probe_shift.values()]
+    return max([0, *on_retention, *on_probes])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...models.network import Output, Tip
+from ...models.schema import NO_LABEL
 from .. import equations, machine
 from ..inputs import InMemory
 from ..loop import Pass, Trainer, predict, seed_for, shuffled
@@ -31,7 +32,8 @@ class Replay(NamedTuple):
     def chances(self, sizes: list[int]) -> np.ndarray:
         """Of being drawn. What shows a rare class is drawn more often, since such classes are the first to go."""
         guesses = [part.argmax(1).numpy() for part in self.logits.split(sizes, 1)]
-        rarity = np.min([np.bincount(guess)[guess] for guess in guesses], 0) ** -0.5
+        class_sizes = [np.bincount(guess)[guess] for guess in guesses]  # [attributes, rows]
+        rarity = np.min(class_sizes, 0) ** -0.5
         return rarity / rarity.sum()
 
 
@@ -42,7 +44,9 @@ class LflTrainer:
         self.tip, self.replay, self.count = tip, replay, len(features)
         self.inputs = InMemory([*features, *(replay.features if replay else ())])
         self.labels = torch.from_numpy(labels).to(machine.device())
-        self.answers, self.before = (part.to(machine.device()) for part in predict(tip, InMemory(features)))
+        before = predict(tip, InMemory(features))
+        self.logits_before = before.logits.to(machine.device())
+        self.embeddings_before = before.embeddings.to(machine.device())
 
     def learn(self, strength: float, epochs: int, seed: int = 0) -> Tip:
         """The task loss plus `strength` times the embedding's drift, with every head frozen.
@@ -54,18 +58,23 @@ class LflTrainer:
         sizes, device = tip.schema.sizes, machine.device()
 
         def objective(output: Output, _: Tensor, rows: np.ndarray) -> Tensor:
-            new, old = rows[rows < self.count], rows[rows >= self.count] - self.count
-            task = equations.focal_loss(output.logits[: len(new)], self.labels[new], sizes, gamma=0)
-            drift = equations.embedding_drift(output.embeddings[-1][: len(new)], self.before[new])
-            held = equations.divergence(output.logits[: len(new)], self.answers[new], sizes) * (self.labels[new] < 0)
-            loss = (task + strength * drift + HOLD_WEIGHT * held.sum(1)).mean()
+            new = rows[rows < self.count]  # a batch has these first, then the replayed ones
+            replayed = rows[rows >= self.count] - self.count
+            logits, embeddings = output.logits[: len(new)], output.embeddings[-1][: len(new)]
+            task = equations.focal_loss(logits, self.labels[new], sizes, gamma=0)
+            drift = equations.embedding_drift(embeddings, self.embeddings_before[new])
+            is_unlabelled = self.labels[new] == NO_LABEL
+            change_in_unlabelled = equations.divergence(logits, self.logits_before[new], sizes) * is_unlabelled
+            loss = (task + strength * drift + HOLD_WEIGHT * change_in_unlabelled.sum(1)).mean()
             if self.replay:
-                lost = equations.divergence(output.logits[len(new) :], self.replay.logits[old].to(device), sizes)
-                loss = loss + REPLAY_WEIGHT * lost.sum(1).mean()
+                factorys_logits = self.replay.logits[replayed].to(device)
+                forgotten = equations.divergence(output.logits[len(new) :], factorys_logits, sizes)
+                loss = loss + REPLAY_WEIGHT * forgotten.sum(1).mean()
             return loss
 
         trainer = Trainer(tip, PEAK_RATE if self.replay else RATE_WITHOUT_REPLAY, WEIGHT_DECAY)
-        epochs = max(epochs, min(FEWEST_STEPS * BATCH // self.count, FEWEST_STEPS))
+        epochs_for_fewest_steps = min(FEWEST_STEPS * BATCH // self.count, FEWEST_STEPS)
+        epochs = max(epochs, epochs_for_fewest_steps)
         for epoch in range(epochs):
             its_seed = seed_for(seed, epoch)
             plan = shuffled(np.arange(self.count), BATCH, its_seed)

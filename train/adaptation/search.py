@@ -11,6 +11,7 @@ from ...models.checkpoint import load_probes, load_tip
 from ...models.features import PackedFeatures
 from ...models.manifest import ModelFolder
 from ...models.network import Tip
+from ...models.schema import NO_LABEL
 from ..calibration import fit_temperature, label_targets
 from ..inputs import InMemory
 from ..loop import predict
@@ -52,14 +53,16 @@ class FactoryKnowledge:
     """
 
     def __init__(self, tip: Tip, probes: np.ndarray, retention: PackedFeatures | None) -> None:
-        self.tip, self.probes, replay = tip, list(probes), []
+        self.tip, self.probes = tip, list(probes)
         self.scored = LabelledFeatures([], np.zeros((0, len(tip.schema.attributes)), np.int64))
+        self.replay = None
         if retention:
-            features, replayed = retention.unpack(), _replayed_rows(retention.labels)
-            self.scored = LabelledFeatures(list(features[~replayed]), retention.labels[~replayed])
-            replay = list(features[replayed])
-        self.replay = Replay(replay, _logits(tip, replay)) if replay else None
-        self.on_scored, self.on_probes = _probs(self.tip, self.scored.features), _probs(self.tip, self.probes)
+            features, is_replayed = retention.unpack(), _replayed_rows(retention.labels)
+            self.scored = LabelledFeatures(list(features[~is_replayed]), retention.labels[~is_replayed])
+            if replayed := list(features[is_replayed]):
+                self.replay = Replay(replayed, _logits(tip, replayed))
+        self.scored_probs = _probs(tip, self.scored.features)
+        self.probe_probs = _probs(tip, self.probes)
 
     @classmethod
     def of(cls, factory: ModelFolder) -> "FactoryKnowledge":
@@ -68,21 +71,22 @@ class FactoryKnowledge:
 
 
 def search(
-    memory: FactoryKnowledge, current: Tip, data: UpdateData, settings: SearchSettings, seed: int = 0
+    factory: FactoryKnowledge, current: Tip, data: UpdateData, settings: SearchSettings, seed: int = 0
 ) -> tuple[Verdict, Tip | None]:
     """Tries the strengths from weak to strong, for as long as a stronger one could have more merit."""
     new = EvaluationSet(data.new.labels, _probs(current, data.new.features))
-    earlier = EvaluationSet(data.earlier.labels, _probs(memory.tip, data.earlier.features))
-    retention = EvaluationSet(memory.scored.labels, memory.on_scored)
-    gate = Gate(current.schema, new, earlier, retention, memory.on_probes, settings.max_loss_points)
+    earlier = EvaluationSet(data.earlier.labels, _probs(factory.tip, data.earlier.features))
+    retention = EvaluationSet(factory.scored.labels, factory.scored_probs)
+    gate = Gate(current.schema, new, earlier, retention, factory.probe_probs, settings.max_loss_points)
     if lack := gate.missing_evidence():
         return Verdict("skipped", lack), None
-    lesson = LflTrainer(current, data.train.features, data.train.labels, memory.replay)
+    trainer = LflTrainer(current, data.train.features, data.train.labels, factory.replay)
     trials: list[Trial] = []
     best: tuple[Trial, Tip] | None = None
     for strength in sorted(settings.strengths):
-        candidate = lesson.learn(strength, settings.epochs, seed)
-        trials.append(trial := gate.judge(strength, calibrated_predictions(candidate, memory, data)))
+        candidate = trainer.learn(strength, settings.epochs, seed)
+        trial = gate.judge(strength, calibrated_predictions(candidate, factory, data))
+        trials.append(trial)
         if best and merit(trial) <= merit(best[0]):
             break
         if not trial.objections:
@@ -92,36 +96,45 @@ def search(
     if best is None:
         nearest = min(trials, key=lambda trial: len(trial.objections))
         return Verdict("rejected", "; ".join(nearest.objections), None, trials), None
-    gains = ", ".join(f"{name} {c.before:.1%} to {c.after:.1%}" for name, c in best[0].new.items())
-    return Verdict("promoted", f"better on held-out new frames: {gains}", best[0].strength, trials), best[1]
+    trial, tip = best
+    gains = ", ".join(f"{name} {change.before:.1%} to {change.after:.1%}" for name, change in trial.new.items())
+    return Verdict("promoted", f"better on held-out new frames: {gains}", trial.strength, trials), tip
 
 
-def calibrated_predictions(candidate: Tip, memory: FactoryKnowledge, data: UpdateData) -> Predictions:
+def calibrated_predictions(candidate: Tip, factory: FactoryKnowledge, data: UpdateData) -> Predictions:
     """Sets each temperature by all the evidence: the held-out labels, and the factory's confidence on old data."""
-    exams = (data.new, data.earlier, memory.scored)
-    logits = [_logits(candidate, features) for features in (*(exam.features for exam in exams), memory.probes)]
-    labels = torch.from_numpy(np.concatenate([data.new.labels, data.earlier.labels]))
-    labelled, old = torch.cat(logits[:2]), torch.cat(logits[2:])
-    factory = torch.from_numpy(np.concatenate([memory.on_scored, memory.on_probes]))
+    new, earlier = _logits(candidate, data.new.features), _logits(candidate, data.earlier.features)
+    retention, probes = _logits(candidate, factory.scored.features), _logits(candidate, factory.probes)
+    held_out_logits = torch.cat([new, earlier])
+    held_out_labels = torch.from_numpy(np.concatenate([data.new.labels, data.earlier.labels]))
+    old_logits = torch.cat([retention, probes])
+    old_targets = torch.from_numpy(np.concatenate([factory.scored_probs, factory.probe_probs]))
+    most_labels = len(old_logits) // 2  # new labels may be wrong, so they never outnumber the old data
+
     for index, columns in enumerate(candidate.schema.columns.values()):
-        known = torch.nonzero(labels[:, index] >= 0)[: len(old) // 2, 0]  # new labels may be wrong, so they never rule
-        targets = label_targets(labels[known, index], columns.stop - columns.start)
+        rows = torch.nonzero(held_out_labels[:, index] != NO_LABEL)[:most_labels, 0]
+        targets = label_targets(held_out_labels[rows, index], classes=columns.stop - columns.start)
         candidate.temperature[index] = fit_temperature(
-            torch.cat([labelled[known, columns], old[:, columns]]), torch.cat([targets, factory[:, columns]])
+            torch.cat([held_out_logits[rows, columns], old_logits[:, columns]]),
+            torch.cat([targets, old_targets[:, columns]]),
         )
-    return Predictions(*(candidate.probabilities(part).numpy() for part in logits))
+    return Predictions(*(candidate.probabilities(logits).numpy() for logits in (new, earlier, retention, probes)))
 
 
 def _replayed_rows(labels: np.ndarray) -> np.ndarray:
-    """The same rows in every update, since what was ever replayed cannot be scored. Scoring is served first."""
-    spare = np.maximum((labels >= 0).sum(0) - FEWEST_RETENTION_LABELS, 0)
-    spare[(labels >= 0).sum(0) < FEWEST_RETENTION_LABELS] = len(labels)  # such an attribute is not scored here
-    replayed = np.zeros(len(labels), bool)
+    """The same rows in every update, since what was ever replayed cannot be scored.
+
+    A row is replayed only if that leaves each of its attributes enough labels to be scored.
+    """
+    has_label = labels != NO_LABEL  # [rows, attributes]
+    spare = has_label.sum(0) - FEWEST_RETENTION_LABELS
+    spare[spare < 0] = len(labels)  # such an attribute is judged on the probes, so it needs none
+    is_replayed = np.zeros(len(labels), bool)
     for row in np.random.default_rng(0).permutation(len(labels))[: int(REPLAY_SHARE * len(labels))]:
-        if (spare[labels[row] >= 0] > 0).all():
-            spare -= labels[row] >= 0
-            replayed[row] = True
-    return replayed
+        if (spare[has_label[row]] > 0).all():
+            spare -= has_label[row]
+            is_replayed[row] = True
+    return is_replayed
 
 
 def _logits(tip: Tip, features: list[np.ndarray]) -> torch.Tensor:
