@@ -39,6 +39,16 @@ def test_stored_formats_open_whole(archive, start):
     assert daemon.frames.first()["model"] == expected["version"] != daemon.control.rollback().version
 
 
+def test_format_2_keeps_its_batches_its_withdrawals_and_its_way_back_from_a_lost_ledger(tmp_path):
+    expected, state = unpacked(ROOT / "tests/formats/format-2.tar.xz", tmp_path), ["--state", tmp_path / "state"]
+    assert as_json("buffer", "import", tmp_path / "exported/labels.csv", *state)["labelled"] == 0
+    assert as_json("buffer", "batches", *state) == expected["batches"]
+    for ledger in tmp_path.glob("state/lines/*/ledger*.json"):
+        ledger.unlink()
+    history = as_json("history", *state)
+    assert (history["current"], history["versions"]) == (expected["version"], expected["versions"])
+
+
 @pytest.mark.parametrize("name", ["state.json", "lines/*/ledger.json", "buffer.sqlite"])
 def test_a_newer_state_is_refused_by_name(name, tmp_path):
     unpacked(ARCHIVES[0], tmp_path)

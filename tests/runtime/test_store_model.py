@@ -85,6 +85,7 @@ class Store:
         self.labels = {}  # by picture: its labels, oldest first
         self.sizes = {}  # by picture
         self.seen = []  # (when, camera, picture)
+        self.time_lost = set()  # pictures whose sighting was on a damaged page
         self.lines = {name: ModelLine() for name in SCHEMAS}
         self.agreed_quota_mb, self.dropped, self.lost, self.highest_label = 2, 0, 0, 0
         self.restart()
@@ -201,7 +202,7 @@ class Store:
         from_ns, camera = to_ns - self.random.randrange(12 * SECOND), self.random.choice([None, "front"])
         classes, origin = self.some_classes(), self.random.choice(["rain", "map", "cli"])
         in_span = {p for at, by, p in self.seen[-200:] if from_ns <= at <= to_ns and camera in (None, by)}
-        kept, marked = in_span & self.frames().keys(), []
+        kept, marked = (in_span & self.frames().keys()) - self.time_lost, []
         select = "SELECT digest FROM marks JOIN frames ON id = frame WHERE label = ?"
         make_room = self.buffer.quota.make_room
 
@@ -351,6 +352,8 @@ class Store:
         for picture, number, batch, origin, classes in self.buffer.db.query(select):
             self.give(picture, Label(number, batch, origin, json.loads(classes)))
         assert {picture: self.answers(picture) for picture in self.labels} == before, "damage cost an answer"
+        unseen = self.buffer.db.query("SELECT digest FROM frames WHERE id NOT IN (SELECT frame FROM sightings)")
+        self.time_lost |= {picture for (picture,) in unseen}
         losses = self.buffer.losses()
         self.dropped, self.lost, self.highest_label = losses.dropped_labelled, losses.damaged_labelled, 0
 
