@@ -77,7 +77,7 @@ def camera_away(_: Path) -> None:
 def serve_without_model(subscribers: int, endpoint: str, images: bench.Images) -> None:
     bundle = ready(ModelFolder.named("starter"))
     features, classes = np.ones((1, *bundle.architecture.feature_shape), np.float32), sum(bundle.schema.sizes)
-    LiveModel.__call__ = lambda *_: Inference("none", features, np.full((1, classes), 0.5, np.float32))
+    LiveModel.__call__ = lambda *_: Inference("none", np.full((1, classes), 0.5, np.float32), lambda: features)
     others = [connect(zmq.SUB, endpoint) for _ in range(subscribers - 1)]
     for socket in others:
         socket.subscribe("frame/")
@@ -104,17 +104,17 @@ def offline(data: Path) -> None:
         rig.table("to-score", [replace(e, split=None) for e in bdd_train(data)[:3000]]),
         bdd_train(data)[0].path,
     )
-    backend, tip = open_backend("auto", bundle)
+    _, tip = open_backend("auto", bundle)
     record("classify one image", {"seconds": seconds("classify", one)})
     for name, words in {
         "classify video": ["classify", video],
         "classify images": ["classify", *images],
         "eval": ["eval", "starter", table],
     }.items():
-        before, started = time_model(bundle, backend, tip, 100).median_ms, time.monotonic()
+        before, started = time_model(bundle, tip, 100).median_ms, time.monotonic()
         lines = rig.roadscene(*words, "--json").splitlines()
         took, count = time.monotonic() - started, 3000 if name == "eval" else len(lines)
-        model_ms = (before + time_model(bundle, backend, tip, 100).median_ms) / 2
+        model_ms = (before + time_model(bundle, tip, 100).median_ms) / 2
         record(name, {"frames": count, "ms_a_frame": 1000 * took / count, "model_ms": model_ms})
 
 

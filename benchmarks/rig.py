@@ -25,10 +25,11 @@ SWIN_B = "swin_base_patch4_window7_224.ms_in22k"
 TRAINED_SWIN_B = "microsoft/swin-base-patch4-window7-224"
 
 
-def arguments(description: str | None, parts: Iterable[str] = (), *, data: bool = True) -> argparse.Namespace:
+def arguments(description: str | None, parts: Iterable[str] = (), *, data: bool | None = True) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    if data:
-        parser.add_argument("data", type=lambda text: Path(text).resolve(), help="see docs/data.md")
+    if data is not False:  # None makes it optional
+        count = None if data else "?"
+        parser.add_argument("data", nargs=count, type=lambda text: Path(text).resolve(), help="see docs/data.md")
     if parts := list(parts):
         parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     WORK.mkdir(exist_ok=True)
@@ -81,14 +82,30 @@ def made(name: str, *command: object) -> Path:
     return out
 
 
-def hardware() -> str:
+def instruction_set() -> str:
+    """As libraries see it, so that without_vnni.c counts. Speeds compare only within one."""
+    import cv2
+
+    features = {cv2.getHardwareFeatureName(number) for number in range(1, 200) if cv2.checkHardwareSupport(number)}
+    for feature, name in (
+        ("AVX512VNNI", "avx512-vnni"),
+        ("AVX_VNNI", "avx2-vnni"),
+        ("AVX512F", "avx512"),
+        ("AVX2", "avx2"),
+    ):
+        if feature in features:
+            return name
+    return platform.machine()
+
+
+def hardware(instructions: str | None = None) -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     name = model[1] if model else platform.machine()
-    return re.sub(r"\W+", "-", f"{name} {os.cpu_count()} cores").lower()
+    return re.sub(r"\W+", "-", f"{name} {os.cpu_count()} cores {instructions or instruction_set()}").lower()
 
 
-def results(name: str) -> dict[str, Any]:
-    path = RESULTS / hardware() / f"{name}.json"
+def results(name: str, instructions: str | None = None) -> dict[str, Any]:
+    path = RESULTS / hardware(instructions) / f"{name}.json"
     return json.loads(path.read_text()) if path.exists() else {}
 
 

@@ -1,14 +1,19 @@
-"""Swin-B at 224, batch 1, from a decoded 1080p frame to a subscriber: roadscene beside its peers, rounds interleaved.
+"""Swin-B at 224, from a decoded 1080p frame to a subscriber: roadscene beside its peers, in interleaved rounds.
 
-On a machine with a GPU this one command checks and times every back end. It needs no data.
+With DATA it uses the trained Swin-B, adds the INT8 peers and scores every row. Without, the weights are random: on a
+machine with a GPU that one command checks and times every back end, and needs no download.
 """
 
 import logging
 import multiprocessing
+import os
+import shutil
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -16,13 +21,17 @@ import peers
 import rig
 import torch
 import torch.utils.flop_counter
+from trained_swin_b import bdd_split, prepared, trained_bundle
 
 from roadscene.core.errors import RoadsceneError
 from roadscene.core.settings import load_settings
+from roadscene.core.storage import remove
 from roadscene.data import rendered_drive
-from roadscene.engines.backend import NAMES
+from roadscene.data.examples import label_matrix
+from roadscene.data.metrics import accuracies
+from roadscene.engines.backend import GPU_NAMES, NAMES
 from roadscene.engines.timing import Latency, runnable, timed
-from roadscene.export.bundle import measure_ranges, with_int8, write_bundle
+from roadscene.export.bundle import write_bundle
 from roadscene.models.backbone import new_network
 from roadscene.models.checkpoint import save_checkpoint
 from roadscene.models.manifest import ModelFolder
@@ -31,79 +40,141 @@ from roadscene.models.schema import Schema
 from roadscene.runtime.diagnostics.bench import serve_daemon, stopwatch
 from roadscene.train.settings import TrainSettings
 
-ROUNDS, FRAMES = 12, 100 if peers.ON_GPU else 10
+ROUNDS, FRAMES = 12, 100 if peers.ON_GPU else 8
 DSI = rig.HERE.parent / "configs" / "dsi.toml"
+OUR_BACKENDS = GPU_NAMES if peers.ON_GPU else NAMES
+RESULTS = f"speed-{torch.cuda.get_device_name().replace(' ', '-').lower()}" if peers.ON_GPU else "speed"
 
 
-def swin_b_bundle() -> ModelFolder:
-    """Random weights and the DSI schema. They have no accuracy to lose, so INT8 is marked as qualified."""
-    out = rig.WORK / "swin-b-int8"
-    if (out / "ranges.safetensors").exists():
+def swin_b(data: Path | None) -> ModelFolder:
+    if data:
+        return trained_bundle(data)
+    out = rig.WORK / "swin-b-random"
+    if (out / "model.json").exists():
         return ModelFolder(out)
     torch.manual_seed(0)
     network = new_network(rig.SWIN_B, Schema.of(load_settings(TrainSettings, DSI).schema), pretrained=False)
     probes = np.zeros((0, *network.architecture.feature_shape), np.float32)
-    bundle = write_bundle(save_checkpoint(network, probes, rig.WORK / "swin-b"), out)
-    ranges = measure_ranges(bundle, [prepare(rendered_drive.render(second), 224) for second in range(1, 12, 3)])
-    return with_int8(bundle, ranges, {"openvino": 0, "onnxruntime_cpu": 0})
+    return write_bundle(save_checkpoint(network, probes, rig.WORK / "swin-b"), out)
 
 
-def side_by_side() -> None:
-    bundle, frame = swin_b_bundle(), prepare(rendered_drive.render(1), 224)[None]
-    peers.stock_onnx()
+def unqualified(bundle: ModelFolder) -> ModelFolder:
+    """As a user's own model is before `export --check`."""
+    remove(out := rig.WORK / "swin-b-unqualified")
+    shutil.copytree(bundle.path, out, copy_function=os.link)
+    return ModelFolder.seal(out, msgspec.structs.replace(bundle.manifest, int8_loss={}), [])
+
+
+def our_rows(data: Path | None, batch: int = 1) -> dict[str, tuple[ModelFolder, str, Callable]]:
+    """By title: the bundle, the back end, and a function from prepared frames to probabilities."""
+    bundle, rows = swin_b(data), {}
+    for model, names in ((bundle, OUR_BACKENDS), (unqualified(bundle), [] if peers.ON_GPU else ["openvino"])):
+        for backend, tip in runnable(model, names, batch):
+            rows[f"roadscene, {backend}"] = model, backend.name, tip.probabilities
+    return rows
+
+
+def peer_names(data: Path | None) -> list[str]:
+    return [name for name in peers.peers() if data or "NNCF" not in name]
+
+
+def accuracy(data: Path | None) -> None:
+    """Every row on BDD100K's test split, from the same prepared frames. It also makes the peers' files."""
+    if data is None:
+        return
+    bundle, test = swin_b(data), bdd_split(data, "test")
+    frames, labels = prepared(test), label_matrix(test, bundle.schema)
+
+    def score(name: str, model: Callable[[np.ndarray], np.ndarray]) -> None:
+        outputs = np.concatenate([np.array(model(frame)) for frame in frames])
+        rig.record(f"{RESULTS}-accuracy", name, accuracies(bundle.schema, outputs, labels))
+
+    for name, (_, _, model) in our_rows(data).items():
+        score(name, lambda frame, model=model: model(frame[None]))
+    for name in peer_names(data):
+        model = peers.peers()[name](bundle.path, data, 1)
+        score(name, lambda frame, model=model: model(peers.normalised([frame])))
+
+
+def side_by_side(data: Path | None) -> None:
+    bundle, ours, frame = swin_b(data), our_rows(data), prepare(rendered_drive.render(1), 224)[None]
+    peers.stock_onnx(bundle.path, 1)
     model_ms = multiprocessing.get_context("spawn").Value("d")
+    servers = {name: partial(serve_daemon, str(model.path), backend, 1) for name, (model, backend, _) in ours.items()}
+    servers |= {name: partial(peers.serve, name, bundle.path, data, model_ms) for name in peer_names(data)}
     whole, model_only = defaultdict(list), defaultdict(list)
-    ours = {f"roadscene, {backend}": (backend, tip) for backend, tip in runnable(bundle, NAMES)}
-    servers = {name: partial(serve_daemon, str(bundle.path), b.name, 1) for name, (b, _) in ours.items()}
     with ExitStack() as stack:
-        watches = {}
-        for name, serve in (servers | {name: partial(peers.serve, name, model_ms) for name in peers.PEERS}).items():
+        stopwatches = {}
+        for name, serve in servers.items():
             try:
-                watches[name] = stack.enter_context(stopwatch(serve))
+                stopwatches[name] = stack.enter_context(stopwatch(serve))
             except RoadsceneError as error:
                 print(f"{name} does not run here: {error}")
         for _ in range(ROUNDS):
-            for name, time_frame in watches.items():
+            for name, time_frame in stopwatches.items():
                 time.sleep(0.3)  # for the threads of the one before to stop spinning
                 time_frame()
                 for _ in range(FRAMES):
                     whole[name].append(time_frame())
-                    model_only[name] += [] if name in ours else [model_ms.value]
+                    if name not in ours:
+                        model_only[name].append(model_ms.value)
                 if name in ours:
-                    backend, tip = ours[name]
-                    model_only[name] += timed(lambda b=backend, tip=tip: tip(b.trunk(frame)), FRAMES + 1)[1:]
-    for name in watches:
+                    model_only[name] += timed(partial(ours[name][2], frame), FRAMES + 1)[1:]
+    for name in stopwatches:
         figures = {"end_to_end": Latency.of(whole[name]), "model_only": Latency.of(model_only[name])}
-        rig.record("speed", name, msgspec.to_builtins(figures))
+        rig.record(RESULTS, name, msgspec.to_builtins(figures))
 
 
-def cameras() -> None:
+def batch_of_eight(data: Path | None) -> None:
+    """The model alone, on a GPU. A CPU gains nothing from a batch."""
+    if not peers.ON_GPU:
+        return
+    images = [rendered_drive.render(second) for second in range(8)]
+    frames = np.stack([prepare(image, 224) for image in images])
+    pixels = peers.normalised(images).astype(np.float16)
+    runs = {name: partial(model, frames) for name, (_, _, model) in our_rows(data, batch=8).items()}
+    for name in peer_names(data):
+        try:
+            runs[name] = partial(peers.peers()[name](swin_b(data).path, data, 8), pixels)
+        except (RoadsceneError, ImportError, RuntimeError) as error:
+            print(f"{name} does not run here: {error}")
+    times = defaultdict(list)
+    for _ in range(ROUNDS):
+        for name, run in runs.items():
+            times[name] += timed(run, FRAMES + 1)[1:]
+    for name in runs:
+        rig.record(f"{RESULTS}-batch-8", name, msgspec.to_builtins(Latency.of(times[name])))
+
+
+def cameras(data: Path | None) -> None:
     for count in (1, 4, 8):
-        with stopwatch(partial(serve_daemon, str(swin_b_bundle().path), "auto", count), count) as time_frame:
+        with stopwatch(partial(serve_daemon, str(swin_b(data).path), "auto", count), count) as time_frame:
             latency = Latency.of([time_frame() for _ in range(2 * FRAMES)])
-        rig.record("speed_more", f"{count} cameras", msgspec.to_builtins(latency))
+        rig.record(f"{RESULTS}_more", f"{count} cameras", msgspec.to_builtins(latency))
 
 
-def floor() -> None:
+def floor(data: Path | None) -> None:
     """What arithmetic and memory alone would take, from the best rates that this machine shows."""
-    device, network = peers.machine.device(), peers.stock_model()
+    device, network = peers.machine.device(), peers.StockModel(swin_b(data).path)
     with torch.utils.flop_counter.FlopCounterMode(display=False) as counter, torch.no_grad():
         network(torch.zeros(1, 3, 224, 224))
-    weights = sum(parameter.numel() for parameter in network.parameters())
+    parts = (network.network.trunk, network.network.tip)
+    weights = sum(parameter.numel() for part in parts for parameter in part.parameters())
     wait = torch.cuda.synchronize if peers.ON_GPU else lambda: None
     square = torch.ones(2048, 2048, dtype=torch.float16 if peers.ON_GPU else torch.int8, device=device)
     multiply, block = torch.mm if peers.ON_GPU else torch._int_mm, torch.ones(64 << 20, device=device)
-    operations_ms = min(timed(lambda: (multiply(square, square), wait()), 10)) / (2 * 2048**3)
+    operation_ms = min(timed(lambda: (multiply(square, square), wait()), 10)) / (2 * 2048**3)
     byte_ms = min(timed(lambda: (block.sum(), wait()), 10)) / block.nbytes
     figures = {"operations": counter.get_total_flops(), "weights": weights}
-    figures["arithmetic_ms"] = operations_ms * figures["operations"]
+    figures["arithmetic_ms"] = operation_ms * figures["operations"]
     figures["memory_ms"] = byte_ms * weights * square.element_size()
-    rig.record("speed_more", "floor", figures)
+    rig.record(f"{RESULTS}_more", "floor", figures)
 
 
-PARTS = {"side_by_side": side_by_side, "cameras": cameras, "floor": floor}
+PARTS = {part.__name__: part for part in (accuracy, side_by_side, batch_of_eight, cameras, floor)}
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
-    for part in rig.arguments(__doc__, PARTS, data=False).only:
-        PARTS[part]()
+    arguments = rig.arguments(__doc__, PARTS, data=None)
+    for part in arguments.only:
+        PARTS[part](arguments.data)

@@ -112,8 +112,7 @@ def precisions(data: Path) -> None:
 
     def on_backend(name: str, precision: str) -> np.ndarray:
         backend = Backend(name, bundle, precision=precision)
-        tip = backend.load_tip(bundle)
-        return probabilities(lambda batch: tip(backend.trunk(batch)))
+        return probabilities(backend.load_tip(bundle).probabilities)
 
     def record(name: str, probs: np.ndarray, **more: object) -> None:
         same = [probs[:, own].argmax(1) == exact[:, own].argmax(1) for own in bundle.schema.columns.values()]

@@ -10,8 +10,8 @@ import numpy as np
 from ..core.errors import RoadsceneError
 from ..data.images import files_in, is_image, read_image
 from ..data.videos import VIDEO_SUFFIXES, video_frames
-from ..engines.backend import Backend, Stage
-from ..engines.batches import BATCH, read_ahead
+from ..engines.backend import Backend, LoadedTip
+from ..engines.batches import BATCH, Model, read_ahead
 from ..engines.choice import open_backend
 from ..models.manifest import ModelFolder
 from ..models.prepare import prepare
@@ -20,7 +20,7 @@ from ..runtime.state import State
 
 class Classifier(NamedTuple):
     model: ModelFolder
-    run: Stage  # prepared frames to probabilities
+    run: Model  # prepared frames to probabilities
     description: str
 
 
@@ -53,8 +53,8 @@ def vehicles_classifier(state: State, backend: str | None) -> Classifier:
     return _on_backend(state.line().factory, *state.open_model(backend, BATCH))
 
 
-def _on_backend(model: ModelFolder, backend: Backend, tip: Stage) -> Classifier:
-    return Classifier(model, lambda frames: tip(backend.trunk(frames)), str(backend))
+def _on_backend(model: ModelFolder, backend: Backend, tip: LoadedTip) -> Classifier:
+    return Classifier(model, tip.probabilities, str(backend))
 
 
 def classify(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,55 +11,96 @@ from ..core.storage import DamagedError
 from ..models import manifest as files
 from ..models.manifest import ModelFolder
 from ..models.reference import FEATURE_TOLERANCE, PROBABILITY_TOLERANCE, Precision, Reference
-from .engine import Engine, Library, Part, UnavailableError
+from .engine import Engine, Library, Part, PartName, UnavailableError
 from .gpu import is_lasting_fault
+from .runner import Runner
 
 MAX_INT8_LOSS = 0.5  # points of accuracy, on any attribute
 GPU_NAMES = ("tensorrt", "tensorrt_rtx", "onnxruntime_cuda", "fused")
 CPU_NAMES = ("openvino", "onnxruntime_cpu")
 NAMES = GPU_NAMES + CPU_NAMES
 
-Stage = Callable[[np.ndarray], np.ndarray]  # any number of inputs in, a new array out
+
+class Classified(NamedTuple):
+    probs: np.ndarray
+    fetch_features: Callable[[], np.ndarray]  # from the GPU, if they lie there; call it before the next frames go in
 
 
 class Backend:
+    """`thorough` lets a library tune for as long as it likes."""
+
     def __init__(
-        self, name: str, bundle: ModelFolder, *, cameras: int = 1, threads: int = 0, precision: Precision | None = None
+        self,
+        name: str,
+        bundle: ModelFolder,
+        *,
+        cameras: int = 1,
+        threads: int = 0,
+        precision: Precision | None = None,
+        thorough: bool = False,
     ) -> None:
         self.name = name
         self.unused_gpu: str | None = None  # why `auto` came down to the CPU, on a machine with a GPU
         with self._failures():
-            self._library = _library(name, threads)
-        qualified = bundle.manifest.int8_loss.get(name, 100) <= MAX_INT8_LOSS
-        self.precision: Precision = precision or ("fp16" if self._library.on_gpu else "int8" if qualified else "fp32")
+            self._library = _library(name, threads, thorough)
+        self.precision: Precision = precision or self._best_precision(bundle)
         self._batch = cameras if self._library.on_gpu else 1  # a CPU gains nothing from a batch
         self.features_key = f"{bundle.manifest.files.get(files.TRUNK_WEIGHTS)} {self.precision}"
+
         reference = Reference.load(bundle.file(files.REFERENCE))
-        if reference.frames.shape[1] != bundle.architecture.size or reference.probs.shape[1] != sum(
-            bundle.schema.sizes
-        ):
+        described = (bundle.architecture.size, sum(bundle.schema.sizes))
+        if (reference.frames.shape[1], reference.probs.shape[1]) != described:
             raise DamagedError(f"{bundle.path / files.MANIFEST} does not describe these graphs; export the model again")
-        self.trunk = self._load(Part(bundle, "trunk", self.precision, self._batch))
+        self._trunk = self._load(bundle, "trunk")
         self._compare("trunk", reference.feature_error(self.trunk(reference.frames)), FEATURE_TOLERANCE)
 
     def __str__(self) -> str:
         return f"{self.name} ({self.precision})"
 
-    def load_tip(self, model: ModelFolder) -> Stage:
+    def trunk(self, frames: np.ndarray) -> np.ndarray:
+        """Any number of prepared frames to their features."""
+        return self._run(self._trunk, frames)
+
+    def load_tip(self, model: ModelFolder) -> "LoadedTip":
+        """It leaves the trunk alone, so another thread may be labelling meanwhile."""
         reference = Reference.load(model.file(files.REFERENCE))
-        tip = self._load(Part(model, "tip", self.precision, self._batch))
+        tip = LoadedTip(self, self._load(model, "tip"))
         self._compare("tip", reference.probability_error(tip(reference.features)), PROBABILITY_TOLERANCE)
         return tip
 
-    def _load(self, part: Part) -> Stage:
-        with self._failures():
-            engine = self._library.load(part)
+    def check_chain(self, tip: "LoadedTip", bundle: ModelFolder) -> None:
+        """On a GPU, frames take a way from trunk to tip that neither's own check has taken."""
+        if self._library.on_gpu:
+            frames = Reference.load(bundle.file(files.REFERENCE)).frames[: self._batch]
+            error = np.abs(tip.classify(frames).probs - tip(self.trunk(frames))).max()
+            self._compare("chain from trunk to tip", float(error), PROBABILITY_TOLERANCE)
 
-        def stage(inputs: np.ndarray) -> np.ndarray:
+    def _classify(self, frames: np.ndarray, tip: Engine) -> Classified:
+        trunk, count = self._trunk, len(frames)
+        if not (isinstance(trunk, Runner) and isinstance(tip, Runner) and count <= self._batch):
+            features = self.trunk(frames)
+            return Classified(self._run(tip, features), lambda: features)
+
+        def fetch_features() -> np.ndarray:
             with self._failures():
-                return _in_full_batches(engine, inputs, part.batch)
+                return trunk.result.download()[:count].astype(np.float32)
 
-        return stage
+        with self._failures():
+            return Classified(trunk.feed(frames, tip)[:count].copy(), fetch_features)
+
+    def _best_precision(self, bundle: ModelFolder) -> Precision:
+        if self._library.on_gpu:
+            return "fp16"
+        is_qualified = bundle.manifest.int8_loss.get(self.name, 100) <= MAX_INT8_LOSS
+        return "int8" if is_qualified else "fp32"
+
+    def _load(self, model: ModelFolder, name: PartName) -> Engine:
+        with self._failures():
+            return self._library.load(Part(model, name, self.precision, self._batch))
+
+    def _run(self, engine: Engine, inputs: np.ndarray) -> np.ndarray:
+        with self._failures():
+            return _in_batches(engine, inputs, self._batch)
 
     def _compare(self, part: str, error: float, tolerance: dict[Precision, float]) -> None:
         if not error <= tolerance[self.precision]:  # NaN fails too
@@ -80,7 +122,23 @@ class Backend:
             raise kind(f"{self.name} failed: {' '.join(str(error).split())[:300]}") from error
 
 
-def _library(name: str, threads: int) -> Library:
+class LoadedTip:
+    def __init__(self, backend: Backend, engine: Engine) -> None:
+        self._backend, self._engine = backend, engine
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        """Any number of frames' features to their probabilities."""
+        return self._backend._run(self._engine, features)
+
+    def classify(self, frames: np.ndarray) -> Classified:
+        """Prepared frames, through the trunk and this tip."""
+        return self._backend._classify(frames, self._engine)
+
+    def probabilities(self, frames: np.ndarray) -> np.ndarray:
+        return self.classify(frames).probs
+
+
+def _library(name: str, threads: int, thorough: bool) -> Library:
     if name.startswith("tensorrt"):
         from .tensor_rt import TensorRt
 
@@ -88,20 +146,17 @@ def _library(name: str, threads: int) -> Library:
     if name == "fused":
         from .fused import Fused
 
-        return Fused()
+        return Fused(thorough)
     if name == "openvino":
         from .open_vino import OpenVino
 
         return OpenVino(threads)
-    from .onnx_runtime import OnnxRuntime
+    from .onnx_runtime import OnnxRuntimeCpu, OnnxRuntimeCuda
 
-    return OnnxRuntime(threads, on_gpu=name == "onnxruntime_cuda")
+    return OnnxRuntimeCuda() if name == "onnxruntime_cuda" else OnnxRuntimeCpu(threads)
 
 
-def _in_full_batches(engine: Engine, inputs: np.ndarray, size: int) -> np.ndarray:
-    results = []
-    for start in range(0, len(inputs), size):
-        batch = inputs[start : start + size]
-        full = batch if len(batch) == size else np.resize(batch, (size, *batch.shape[1:]))
-        results.append(engine(full)[: len(batch)].copy())
+def _in_batches(engine: Engine, inputs: np.ndarray, size: int) -> np.ndarray:
+    batches = [inputs[start : start + size] for start in range(0, len(inputs), size)]
+    results = [engine(batch)[: len(batch)].astype(np.float32) for batch in batches]  # which also copies
     return results[0] if len(results) == 1 else np.concatenate(results)

@@ -1,7 +1,7 @@
 """Running a model over many images, which are read while it runs."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -12,16 +12,16 @@ import numpy as np
 from ..core.progress import track
 from ..data.images import read_image
 from ..models.prepare import prepare
-from .backend import Stage
 
 BATCH = 8
 _BATCHES_AHEAD = 2
+Model = Callable[[np.ndarray], np.ndarray]  # any number of prepared frames in, a new array out
 T = TypeVar("T")
 
 
-def run_on_images(stage: Stage, paths: Sequence[Path], size: int, description: str) -> np.ndarray:
+def run_on_images(model: Model, paths: Sequence[Path], size: int, description: str) -> np.ndarray:
     batches = read_ahead(prepare(read_image(path), size) for path in paths)
-    return np.concatenate([stage(np.stack(batch)) for batch in track(batches, -(-len(paths) // BATCH), description)])
+    return np.concatenate([model(np.stack(batch)) for batch in track(batches, -(-len(paths) // BATCH), description)])
 
 
 def read_ahead(items: Iterable[T]) -> Iterator[list[T]]:

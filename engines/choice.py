@@ -8,26 +8,30 @@ from ..core.errors import RoadsceneError
 from ..core.storage import DamagedError
 from ..models.manifest import ModelFolder
 from . import gpu
-from .backend import GPU_NAMES, NAMES, Backend, Stage
+from .backend import GPU_NAMES, NAMES, Backend, LoadedTip
 from .cache import recall
 from .engine import UnavailableError
 
 log = logging.getLogger(__name__)
 
 
-def open_backend(name: str, bundle: ModelFolder, *, cameras: int = 1, threads: int = 0) -> tuple[Backend, Stage]:
+def open_backend(
+    name: str, bundle: ModelFolder, *, cameras: int = 1, threads: int = 0, thorough: bool = False
+) -> tuple[Backend, LoadedTip]:
     """The named back end or a refusal, with the bundle's tip. `auto` is the best that passes its checks here."""
     refuse_unknown(name)
     if name != "auto":
-        backend = Backend(name, bundle, cameras=cameras, threads=threads)
-        return backend, backend.load_tip(bundle)
+        backend = Backend(name, bundle, cameras=cameras, threads=threads, thorough=thorough)
+        tip = backend.load_tip(bundle)
+        backend.check_chain(tip, bundle)
+        return backend, tip
 
     timings = msgspec.json.decode(recall(*timings_key(bundle)) or b"{}", type=dict[str, float])
     has_gpu = gpu.has_gpu()
     refusals: dict[str, str] = {}
     for candidate in by_preference(timings, has_gpu):
         try:
-            backend, tip = open_backend(candidate, bundle, cameras=cameras, threads=threads)
+            backend, tip = open_backend(candidate, bundle, cameras=cameras, threads=threads, thorough=thorough)
         except DamagedError:
             raise
         except RoadsceneError as error:

@@ -11,7 +11,9 @@ from ..models import manifest as files
 from ..models.manifest import ModelFolder
 from ..models.reference import Precision
 
-Engine = Callable[[np.ndarray], np.ndarray]  # a full batch in; a result out that is good until the next call
+# At most one batch in. The result may have rows to spare, and is good until the next call.
+Engine = Callable[[np.ndarray], np.ndarray]
+PartName = Literal["trunk", "tip"]
 
 
 class UnavailableError(RoadsceneError):
@@ -22,7 +24,7 @@ class Part(NamedTuple):
     """The trunk or the tip of a model, as an engine is to run it."""
 
     model: ModelFolder
-    name: Literal["trunk", "tip"]
+    name: PartName
     precision: Precision
     batch: int
 

@@ -1,76 +1,66 @@
-"""Triton kernels in one CUDA graph. What is in this file, apart from `tune`, has never run on a GPU."""
+"""Our own Triton kernels, in FP16. What is in this file has never run on a GPU."""
 
 import math
-from collections.abc import Callable
+import os
+from concurrent.futures import ThreadPoolExecutor
 
-import msgspec
 import numpy as np
 import torch
 import triton
 import triton.testing
 
-from .cache import recall, remember
-from .engine import Engine, Part, UnavailableError
-from .triton_graph import Launch, Program, Tiling, tip_program, trunk_program
+from .engine import Part, UnavailableError
+from .runner import Cuda, DeviceArray, Runner
+from .triton_graph import Program, TritonOps, tip_program, trunk_program
+from .tuning import Trials, tune
 
-
-def program(part: Part, device: str) -> Program:
-    if part.name == "trunk":
-        return trunk_program(part.weights(), part.model.architecture, part.batch, device)
-    return tip_program(part.weights(), part.model.architecture, part.model.schema, part.batch, device)
-
-
-def tune(launches: list[Launch], cost: Callable[[Launch, Tiling], float], machine: object) -> None:
-    """Leaves each launch its cheapest tiling. The choices are kept on disk, so a restart times nothing."""
-    known = msgspec.json.decode(recall("tilings", machine) or b"{}", type=dict[str, Tiling])
-    for launch in launches:
-        shape = launch.shape
-        if len(launch.tilings) > 1 and known.get(shape) not in launch.tilings:
-            known[shape] = min(launch.tilings, key=lambda tiling: cost(launch, tiling))
-            remember(msgspec.json.encode(known), "tilings", machine)
-        launch.tilings = [known.get(shape, launch.tilings[0])]
+FIRST_START_BUDGET_S = {"trunk": 20.0, "tip": 5.0}  # of tuning; `export` and `bench` take as long as it needs
+_OVERLAPS_FROM = (9, 0)  # Hopper
 
 
 class Fused:
     on_gpu = True
 
-    def __init__(self) -> None:
+    def __init__(self, thorough: bool) -> None:
         if not torch.cuda.is_available():
             raise UnavailableError("torch sees no NVIDIA GPU")
-        self.machine = (triton.__version__, torch.cuda.get_device_name())
+        self.cuda, self.thorough = Cuda(), thorough
+        self.machine = (triton.__version__, self.cuda.name)
 
-    def load(self, part: Part) -> Engine:
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        with torch.cuda.stream(stream):
-            source, launches, result = kept = program(part, "cuda")
-            tune(launches, _milliseconds, self.machine)
-        given, taken = (torch.zeros_like(tensor, device="cpu").pin_memory() for tensor in (source, result))
-        inputs, outputs = given.numpy(), taken.numpy()
+    def load(self, part: Part) -> Runner:
+        # torch's default stream would make a capture on any other fail.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            built = program(part, TritonOps("cuda", overlap=self.cuda.capability >= _OVERLAPS_FROM))
+            tune(built.launches, _measure, self.machine, None if self.thorough else FIRST_START_BUDGET_S[part.name])
+            torch.cuda.current_stream().synchronize()
 
-        def enqueue() -> None:
-            source.copy_(given, non_blocking=True)
-            for launch in kept.launches:
-                launch()
-            taken.copy_(result, non_blocking=True)
+        def enqueue(stream: int) -> None:
+            with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
+                built.run()
 
-        with torch.cuda.stream(stream):
-            enqueue()  # compiling cannot be captured
-        # Thread-local, since a new tip is captured while the frame loop goes on launching.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            enqueue()
-
-        def run(batch: np.ndarray, _owner: object = enqueue) -> np.ndarray:  # the graph's buffers live in `enqueue`
-            inputs[:] = batch
-            with torch.cuda.stream(stream):
-                graph.replay()
-            stream.synchronize()
-            return outputs.astype(np.float32, copy=False)
-
-        return run
+        return Runner(device_array(self.cuda, built.source), device_array(self.cuda, built.result), enqueue)
 
 
-def _milliseconds(launch: Launch, tiling: Tiling) -> float:
-    try:
-        return float(triton.testing.do_bench_cudagraph(lambda: launch(tiling), rep=3))  # pyright: ignore
-    except triton.OutOfResources:
-        return math.inf
+def program(part: Part, ops: TritonOps) -> Program:
+    if part.name == "trunk":
+        return trunk_program(ops, part.weights(), part.model.architecture, part.batch)
+    return tip_program(ops, part.weights(), part.model.architecture, part.model.schema, part.batch)
+
+
+def device_array(cuda: Cuda, tensor: torch.Tensor) -> DeviceArray:
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    return DeviceArray(cuda, tuple(tensor.shape), dtype, tensor.data_ptr())
+
+
+def _measure(trials: Trials) -> list[float]:
+    with ThreadPoolExecutor(os.cpu_count()) as compilers, triton.AsyncCompileMode(compilers):
+        for launch, tiling in trials:
+            launch.compile(tiling)
+    times = []
+    for launch, tiling in trials:
+        try:
+            median_ms = triton.testing.do_bench_cudagraph(lambda launch=launch, tiling=tiling: launch(tiling), rep=2)
+            times.append(float(median_ms))  # pyright: ignore[reportArgumentType]
+        except triton.OutOfResources:
+            times.append(math.inf)
+    return times

@@ -12,7 +12,7 @@ from ..core.storage import atomic
 from ..data.examples import Example, label_matrix, labelled_for, merged, read_for
 from ..data.images import read_image
 from ..data.metrics import accuracies
-from ..engines.backend import CPU_NAMES, MAX_INT8_LOSS, Backend, Stage
+from ..engines.backend import CPU_NAMES, MAX_INT8_LOSS, Backend, LoadedTip
 from ..engines.batches import run_on_images
 from ..engines.choice import open_backend
 from ..engines.timing import rank_backends, runnable
@@ -57,8 +57,8 @@ def _qualify_int8(bundle: ModelFolder, examples: list[Example]) -> ModelFolder:
         log.warning("INT8 was not checked: --check has under %d labels for %s", FEWEST_CHECK_LABELS, ", ".join(thin))
         return bundle
 
-    def accuracy(backend: Backend, tip: Stage) -> np.ndarray:
-        probs = run_on_images(lambda frames: tip(backend.trunk(frames)), paths, size, str(backend))
+    def accuracy(backend: Backend, tip: LoadedTip) -> np.ndarray:
+        probs = run_on_images(tip.probabilities, paths, size, str(backend))
         return np.array(list(accuracies(schema, probs, labels).values()))
 
     fitting = [example.path for example in examples if example.split != "test"] or paths

@@ -12,7 +12,7 @@ import zmq
 from ..core.errors import NewProcessNeededError
 from ..core.threads import Loop, background
 from ..engines.choice import refuse_unknown
-from .buffer.recorder import Offer, Recorder
+from .buffer.recorder import Recorder
 from .capture.camera import Camera, Capture
 from .capture.live import LiveFeed
 from .capture.playback import Playback
@@ -106,13 +106,15 @@ class Daemon:
 
     def _label(self, captures: list[Capture]) -> bool:
         """False if the back end failed."""
+        labelled = False
         with self.troubles.watching("backend"):
-            version, all_features, all_probs = self.model(np.stack([capture.frame for capture in captures]))
-            for capture, features, probs in zip(captures, all_features, all_probs):
-                self.recorder.offer(Offer(capture, features, probs))
-                self.channels[capture.camera].label(capture, probs.tolist(), version)
-            return True
-        return False
+            inference = self.model(np.stack([capture.frame for capture in captures]))
+            self.recorder.see(captures)  # first, so that a subscriber can label any frame that it has heard of
+            for capture, probs in zip(captures, inference.probs.tolist()):
+                self.channels[capture.camera].label(capture, probs, inference.version)
+            labelled = True
+            self.recorder.offer(captures, inference.probs, inference.fetch_features)
+        return labelled
 
     def _start(self, sources: list[Source], stack: ExitStack) -> None:
         """Whatever can be refused quickly comes first, and nothing in the state folder changes before its lock."""

@@ -18,7 +18,7 @@ from .settings import BufferSettings, DaemonSettings, UpdateSettings
 from .versions.line import Line, lines_in
 
 if TYPE_CHECKING:
-    from ..engines.backend import Backend, Stage
+    from ..engines.backend import Backend, LoadedTip
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ class State:
     def buffer(self, settings: BufferSettings | None = None) -> Buffer:
         return Buffer(self.buffer_file, settings or self.settings().buffer, self._newest_label_in_ledgers)
 
-    def open_model(self, backend: str | None = None, batch: int = 1) -> "tuple[Backend, Stage]":
+    def open_model(self, backend: str | None = None, batch: int = 1) -> "tuple[Backend, LoadedTip]":
         """The version that a daemon would use now, for a command to run."""
         from ..engines.choice import open_backend
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...core.progress import track
 from ...data.metrics import uncertainty
-from ...engines.backend import Backend, Stage
+from ...engines.backend import Backend, LoadedTip
 from ...models.manifest import ModelFolder
 from ...train import selection
 from .buffer import Buffer
@@ -16,7 +16,7 @@ _NEWEST_CONSIDERED = 5000
 
 
 def labelling_queue(
-    buffer: Buffer, factory: ModelFolder, backend: Backend, tip: Stage, budget: int, skipped: Collection[int] = ()
+    buffer: Buffer, factory: ModelFolder, backend: Backend, tip: LoadedTip, budget: int, skipped: Collection[int] = ()
 ) -> dict[int, np.ndarray]:
     """Frames that lack some answer, most useful first, each with the model's guess.
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -29,39 +29,56 @@ CHECK_EVERY_S = 24 * 3600
 T = TypeVar("T")
 
 
-class Offer(NamedTuple):
+class _Candidate(NamedTuple):
+    """A frame that is due to be kept, unless its picture has been already."""
+
     capture: Capture
     features: np.ndarray
-    probs: np.ndarray
+    uncertainty: float
 
 
 @dataclass
 class _Sighting:
-    """A camera's newest: the picture that it showed, and for how long."""
+    """A camera's newest: the picture that it showed, and until when."""
 
     id: int
     picture: np.ndarray
-    from_ns: int
     to_ns: int
     goes_on: bool = True  # until the camera shows something else
+    has_lasted: bool = False  # beyond its first frame: the scene stands still
 
 
 class Recorder:
     def __init__(self, buffer: Buffer, model: ModelFolder, features_key: str, troubles: Troubles) -> None:
         self.buffer, self.model, self.features_key, self.troubles = buffer, model, features_key, troubles
         buffer.db.on_salvage = lambda report: troubles.announce("buffer_replaced", {"reason": report})
-        self._offers: dict[str, Offer] = {}
-        self._recent: deque[Capture] = deque(maxlen=RECENT_CAPTURES if buffer.settings.quota_mb else 0)
-        self._samplers: dict[str, Sampler] = {}
+        self._candidates: dict[str, _Candidate] = {}  # each of these by camera
+        self._newest: dict[str, Capture] = {}
+        self._samplers: dict[str, Sampler] = defaultdict(lambda: Sampler(buffer.settings.spacing_s))
         self._sightings: dict[str, _Sighting] = {}
+        self._recent: deque[Capture] = deque(maxlen=RECENT_CAPTURES)
         self._remembered_file: int | None = None
         self._recording = threading.Lock()
         self._first_ns = time.monotonic_ns()
 
-    def offer(self, offer: Offer) -> None:
-        """All that the frame loop does. Only a camera's newest offer is looked at."""
-        self._offers[offer.capture.camera] = offer
-        self._recent.append(offer.capture)
+    def see(self, captures: list[Capture]) -> None:
+        """For the frame loop, with every frame that it labels."""
+        if self.buffer.settings.quota_mb:
+            self._recent.extend(captures)
+            self._newest.update((capture.camera, capture) for capture in captures)
+
+    def offer(self, captures: list[Capture], probs: np.ndarray, fetch_features: Callable[[], np.ndarray]) -> None:
+        """For the frame loop. It fetches features only if a frame is due, since they may lie on a GPU."""
+        features = None
+        for row, capture in enumerate(captures if self.buffer.settings.quota_mb else ()):
+            sampler, sighting = self._samplers[capture.camera], self._sightings.get(capture.camera)
+            stands_still = sighting is not None and sighting.goes_on and sighting.has_lasted
+            if stands_still or not sampler.may_be_due(capture.captured_ns):
+                continue
+            doubt = float(uncertainty(self.model.schema, probs[row, None])[0])
+            if sampler.take_if_due(capture.captured_ns, doubt):
+                features = fetch_features() if features is None else features
+                self._candidates[capture.camera] = _Candidate(capture, features[row], doubt)
 
     def label(self, request: LabelRequest) -> Labelled:
         now_ns = time.monotonic_ns()
@@ -94,20 +111,25 @@ class Recorder:
 
     def record(self) -> None:
         with self._recording:
-            offers = [self._offers.pop(camera) for camera in list(self._offers)]
-            if offers and self.buffer.settings.quota_mb:
+            candidates = [self._candidates.pop(camera) for camera in list(self._candidates)]
+            newest = [self._newest.pop(camera) for camera in list(self._newest)]
+            may_stand_still = newest and any(sighting.goes_on for sighting in self._sightings.values())
+            if candidates or may_stand_still:
                 with self.troubles.watching("buffer"):
-                    self._record(offers)
+                    self._record(candidates, newest)
 
-    def _record(self, offers: list[Offer]) -> None:
+    def _record(self, candidates: list[_Candidate], newest: list[Capture]) -> None:
         def consider_all() -> None:
             # What is remembered is of no use after a transaction that failed, or in a file that has been replaced.
             if self._remembered_file != self.buffer.db.identity:
                 self._sightings.clear()
-                self._samplers.clear()
+                for sampler in list(self._samplers.values()):
+                    sampler.forget_kept()
             self._remembered_file = None
-            for offer in offers:
-                self._consider(offer)
+            for candidate in candidates:
+                self._consider(candidate)
+            for capture in newest:
+                self._still_shows(capture)
 
         self._write(consider_all)
         self._remembered_file = self.buffer.db.identity
@@ -125,42 +147,35 @@ class Recorder:
             self.troubles.announce("labels_dropped", {"frames": dropped, "reason": reason})
         return result
 
-    def _consider(self, offer: Offer) -> None:
-        capture = offer.capture
-        sampler = self._samplers.setdefault(capture.camera, Sampler(self.buffer.settings.spacing_s))
-        last = self._sightings.get(capture.camera)
-        if last and self._still_shows(last, capture):
+    def _consider(self, candidate: _Candidate) -> None:
+        capture, features, doubt = candidate
+        if self._still_shows(capture):
             return
-        since_ns = capture.captured_ns - last.from_ns if last else None
-        if since_ns is not None and since_ns < sampler.spacing_ns:
-            return
-
+        sampler = self._samplers[capture.camera]
         frame = self._kept_already(sampler, capture)
         if frame is None:
-            doubt = float(uncertainty(self.model.schema, offer.probs[None])[0])
-            worth = sampler.worth(offer.features, doubt)
-            if since_ns is not None and not sampler.is_due(since_ns, worth):
-                return
-            frame, sighting = self._keep(capture, worth)
-            self.buffer.frames.set_features(frame, self.features_key, offer.features.astype(np.float16).tobytes())
+            frame, sighting = self._keep(capture, worth=sampler.novelty(features) + doubt)
+            self.buffer.frames.set_features(frame, self.features_key, features.astype(np.float16).tobytes())
             self.buffer.quota.make_room(capture.captured_ns)
-            sampler.remember(frame, capture.frame, offer.features)
+            sampler.remember(frame, capture.frame, features)
         else:
             sighting = self.buffer.frames.add_sighting(frame, capture.camera, capture.captured_ns)
         if sighting is None or not self.buffer.frames.exists(frame):
             raise RoadsceneError("no room for a frame; free some disk, or see buffer.quota_mb and buffer.free_floor_mb")
-        self._sightings[capture.camera] = _Sighting(sighting, capture.frame, capture.captured_ns, capture.captured_ns)
+        self._sightings[capture.camera] = _Sighting(sighting, capture.frame, capture.captured_ns)
 
-    def _still_shows(self, sighting: _Sighting, capture: Capture) -> bool:
-        """Extends the sighting if so."""
+    def _still_shows(self, capture: Capture) -> bool:
+        """Whether the camera's newest sighting goes on. It is extended if so."""
+        sighting = self._sightings.get(capture.camera)
+        if sighting is None or not sighting.goes_on or capture.captured_ns <= sighting.to_ns:
+            return False
         sighting.goes_on = (
-            sighting.goes_on
-            and capture.captured_ns - sighting.to_ns < BREAK_S * 1e9
+            capture.captured_ns - sighting.to_ns < BREAK_S * 1e9
             and is_same_picture(sighting.picture, capture.frame)
             and self.buffer.frames.extend_sighting(sighting.id, capture.captured_ns)
         )
         if sighting.goes_on:
-            sighting.to_ns = capture.captured_ns
+            sighting.to_ns, sighting.has_lasted = capture.captured_ns, True
         return sighting.goes_on
 
     def _kept_already(self, sampler: Sampler, capture: Capture) -> int | None:

@@ -42,9 +42,11 @@ class Figures(msgspec.Struct):
 
 def bench(bundle: ModelFolder, backend: str | None, cameras: int, frames: int) -> list[Figures]:
     results = []
-    chosen = [open_backend(backend, bundle, cameras=cameras)] if backend else runnable(bundle, NAMES, cameras)
+    chosen = (
+        [open_backend(backend, bundle, cameras=cameras, thorough=True)] if backend else runnable(bundle, NAMES, cameras)
+    )
     for opened, tip in chosen:
-        model_only = time_model(bundle, opened, tip, frames, cameras)
+        model_only = time_model(bundle, tip, frames, cameras)
         with stopwatch(partial(serve_daemon, str(bundle.path), opened.name, cameras), cameras) as time_frame:
             results.append(Figures(str(opened), model_only, Latency.of([time_frame() for _ in range(frames)])))
     return results

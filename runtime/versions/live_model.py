@@ -2,12 +2,13 @@
 
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from ...core.errors import NewProcessNeededError, RoadsceneError
-from ...engines.backend import Stage
+from ...engines.backend import LoadedTip
 from ...engines.choice import open_backend
 from ...models.manifest import ModelFolder
 from ..settings import DaemonSettings
@@ -21,13 +22,13 @@ FIRST_RETRY_S, LONGEST_RETRY_S = 2.0, 600.0  # for a version that could not be l
 
 class Inference(NamedTuple):
     version: str
-    features: np.ndarray
     probs: np.ndarray
+    fetch_features: Callable[[], np.ndarray]  # good until the next frames go in
 
 
 class _Tip(NamedTuple):
     number: int
-    run: Stage
+    run: LoadedTip
 
 
 class LiveModel:
@@ -74,16 +75,15 @@ class LiveModel:
 
     def _infer(self, frames: np.ndarray) -> Inference:
         number, tip = self._tip  # read once, so that a swap cannot fall inside a frame
-        features = self.backend.trunk(frames)
-        probs = tip(features)
+        probs, fetch_features = tip.classify(frames)
         if not np.isfinite(probs).all():
             raise RoadsceneError(f"{self.backend} gave probabilities that are not finite")
-        return Inference(self.line.name(number), features, probs)
+        return Inference(self.line.name(number), probs, fetch_features)
 
     def _load(self, current: int) -> None:
         in_use = self.line.path_of(self.number)
 
-        def load(model: ModelFolder) -> Stage:
+        def load(model: ModelFolder) -> LoadedTip:
             return self._tip.run if model.path == in_use else self.backend.load_tip(model)
 
         loaded = self.line.load_current(load)

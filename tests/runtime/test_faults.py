@@ -203,8 +203,8 @@ def test_a_back_end_that_fails_gives_not_valid_messages_until_it_mends(start, cl
     prelude = f"""
 import os
 from roadscene.engines import backend
-run = backend._in_full_batches
-backend._in_full_batches = lambda *how: (result := run(*how), {fault} if os.path.exists("{broken}") else result)[1]
+run = backend._in_batches
+backend._in_batches = lambda *how: (result := run(*how), {fault} if os.path.exists("{broken}") else result)[1]
 """
     daemon = start(clip, options=["--loop"], prelude=prelude).ready()
     broken.touch()

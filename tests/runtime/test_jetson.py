@@ -82,12 +82,12 @@ def test_a_fault_that_only_a_new_process_can_mend_ends_the_daemon(start, clip, f
 import os
 from roadscene.runtime.versions import live_model
 from roadscene.engines import backend
-live_model.GIVE_UP_AFTER_S, run = {give_up_after_s}, backend._in_full_batches
+live_model.GIVE_UP_AFTER_S, run = {give_up_after_s}, backend._in_batches
 def failing(*how):
     if os.path.exists("{start.folder}/broken"):
         raise RuntimeError("{fault}")
     return run(*how)
-backend._in_full_batches = failing
+backend._in_batches = failing
 """
     daemon = start(clip, options=["--loop"], prelude=prelude).ready()
     (start.folder / "broken").touch()

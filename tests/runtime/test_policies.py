@@ -52,9 +52,12 @@ def test_the_sampler_knows_a_duplicate_and_prefers_the_novel_and_the_unsure():
     sampler = Sampler(1.0)
     sampler.remember(7, grey(100), usual)
     assert (sampler.lookalike_of(grey(101)), sampler.lookalike_of(grey(110))) == (7, None)
-    dull, novel, unsure = sampler.worth(usual, 0), sampler.worth(unusual, 0), sampler.worth(usual, 1)
-    assert [sampler.is_due(10**9, worth) for worth in (dull, novel, unsure)] == [False, True, True]
-    assert sampler.is_due(3 * 10**9, dull) and not sampler.is_due(10**8, novel)
+    assert sampler.take_if_due(0, uncertainty=0) and not sampler.take_if_due(10**8, uncertainty=1)
+    sampler.remember(8, grey(110), usual)
+    assert [sampler.take_if_due(s * 10**9, uncertainty=0) for s in (1, 2, 3)] == [False, False, True]
+    assert sampler.take_if_due(4 * 10**9, uncertainty=1)
+    sampler.remember(9, grey(120), unusual)
+    assert sampler.take_if_due(5 * 10**9, uncertainty=0)
 
 
 @given(st.lists(st.sampled_from("aaaabbc"), min_size=1))

@@ -26,7 +26,7 @@ from roadscene.runtime.buffer import importing
 from roadscene.runtime.buffer.checksums import digest_of
 from roadscene.runtime.buffer.exporting import export_frames
 from roadscene.runtime.buffer.quota import Quota
-from roadscene.runtime.buffer.recorder import Offer, Recorder
+from roadscene.runtime.buffer.recorder import Recorder
 from roadscene.runtime.capture.camera import Capture
 from roadscene.runtime.daemon import Daemon
 from roadscene.runtime.messages import LabelRequest, WithdrawRequest
@@ -193,7 +193,8 @@ class Store:
             self.now_ns += self.random.choice([SECOND // 3, 3 * SECOND])
             capture = Capture(self.random.choice(["front", "rear"]), 0, self.now_ns, self.new_picture(), None)
             self.seen.append((self.now_ns, capture.camera, digest_of(to_png(capture.frame))))
-            self.recorder.offer(Offer(capture, np.ones(TINY.feature_shape, np.float32), np.full(4, 0.5)))
+            self.recorder.see([capture])
+            self.recorder.offer([capture], np.full((1, 4), 0.5), lambda: np.ones((1, *TINY.feature_shape), np.float32))
             self.recorder.record()
         self.allow_announced_drops()
 
@@ -331,6 +332,7 @@ class Store:
 
     def damage_buffer(self):
         """A label that holds has two copies. One that has been overruled has one, and can go with its page."""
+        counters_page = self.buffer.db.value("SELECT rootpage FROM sqlite_master WHERE name = 'counters'")
         self.buffer.db.close()
         page = self.random.choice([1, self.random.randint(2, 25), self.random.randint(2, self.pages())])
         zero_page(self.state.buffer_file, page)
@@ -340,7 +342,7 @@ class Store:
         assert missing <= (0 if page == 1 else MOST_PICTURES_ON_A_PAGE)
         assert not missing or "buffer_replaced" in dict(self.events)
         self.lost += missing
-        assert self.buffer.losses().damaged_labelled == self.lost or page == self.page_of("counters")
+        assert self.buffer.losses().damaged_labelled == self.lost or page == counters_page
         if page != 1:
             self.take_over_what_has_one_copy()
 
@@ -359,9 +361,6 @@ class Store:
 
     def pages(self):
         return self.state.buffer_file.stat().st_size // 4096
-
-    def page_of(self, table):
-        return self.buffer.db.value("SELECT rootpage FROM sqlite_master WHERE name = ?", table)
 
 
 def make_bundle(folder, attributes):

@@ -19,7 +19,7 @@ from roadscene.models.schema import Schema
 from roadscene.runtime.buffer.buffer import Buffer
 from roadscene.runtime.buffer.frames import NewFrame
 from roadscene.runtime.buffer.labels import Batch
-from roadscene.runtime.buffer.recorder import Offer, Recorder
+from roadscene.runtime.buffer.recorder import Recorder
 from roadscene.runtime.capture.camera import Capture
 from roadscene.runtime.messages import LabelRequest, WithdrawRequest
 from roadscene.runtime.settings import BufferSettings
@@ -118,13 +118,17 @@ def test_at_the_free_disk_floor_the_file_stops_growing_and_no_label_goes(buffer)
     assert full.quota.capacity() <= before + 100_000 and full.frames.exists(newest) and full.status().labelled == 18
 
 
-def recorded(buffer, images, events=None):
+def recorded(buffer, images, fetches=None):
     """Two a second."""
     model = SimpleNamespace(schema=SCHEMA, architecture=TINY)
-    recorder = Recorder(buffer, model, "trunk", Troubles(lambda kind, _: events.append(kind)))
+    recorder = Recorder(buffer, model, "trunk", Troubles(lambda *_: None))
+    fetches = [] if fetches is None else fetches
     for tick, image in enumerate(images):
         capture = Capture("front", tick, tick * S // 2, prepare(image, 224), None)
-        recorder.offer(Offer(capture, np.ones((4, 8), np.float32), np.array([0.5, 0.5, 0])))
+        recorder.see([capture])
+        recorder.offer(
+            [capture], np.array([[0.5, 0.5, 0]]), lambda: fetches.append(1) or np.ones((1, 4, 8), np.float32)
+        )
         recorder.record()
     return recorder
 
@@ -132,8 +136,8 @@ def recorded(buffer, images, events=None):
 def test_frames_are_spaced_and_a_still_scene_is_one_frame_that_every_span_finds(buffer):
     noise = np.random.default_rng(0)
     still = [cv2.add(picture(seed=99), noise.integers(0, 4, (72, 96, 3), np.uint8)) for _ in range(200)]
-    recorded(buffer, [picture(seed=seed) for seed in range(20)] + still)
-    assert buffer.status().frames == 11 and span(buffer, 60, 61).frames == 1
+    recorded(buffer, [picture(seed=seed) for seed in range(20)] + still, fetches := [])
+    assert buffer.status().frames == len(fetches) == 11 and span(buffer, 60, 61).frames == 1
     assert buffer.frames.features(1, "trunk") and not buffer.frames.features(1, "another trunk")
 
 
