@@ -10,6 +10,8 @@ from forgetting import METHODS
 from kaa import ATTRIBUTES as BDD
 from matplotlib.figure import Figure
 
+from roadscene.engines.backend import MAX_INT8_LOSS
+
 DOCS = rig.HERE.parent / "docs"
 PAIRS = ("RTK then KITTI", "BDD100K then DAWN")
 
@@ -173,24 +175,37 @@ def avalanche() -> Rows:
 
 @table
 def speed() -> Rows:
-    results = rig.results("speed")
-    peers = [result for name, result in results.items() if not name.startswith("roadscene")]
-    best = {kind: min(peer[kind]["median_ms"] for peer in peers) for kind in ("end_to_end", "model_only")}
-    yield [
-        "",
-        "Frame to subscriber",
-        "p99",
-        "Against the fastest peer",
-        "Model only",
-        "p99",
-        "Against the fastest peer",
-    ]
-    for name, result in sorted(results.items(), key=lambda item: item[1]["end_to_end"]["median_ms"]):
-        cells = [
-            (f"{result[k]['median_ms']:.1f}", f"{result[k]['p99_ms']:.1f}", f"{best[k] / result[k]['median_ms']:.2f}x")
-            for k in best
-        ]
-        yield [name, *cells[0], *cells[1]]
+    return beside_peers("avx512-vnni")
+
+
+@table
+def speed_avx2() -> Rows:
+    return beside_peers("avx2")
+
+
+def beside_peers(instructions: str) -> Rows:
+    """A peer is of equal accuracy if it meets the limit that our own INT8 must."""
+    times, scores = rig.results("speed", instructions), rig.results("speed-accuracy", instructions)
+    exact = scores["roadscene, openvino (fp32)"]
+    losses = {name: 100 * max(exact[attribute] - scores[name][attribute] for attribute in BDD) for name in times}
+    medians = {name: result["end_to_end"]["median_ms"] for name, result in times.items()}
+    equals = [name for name in times if not name.startswith("roadscene") and losses[name] <= MAX_INT8_LOSS]
+    best_peer_ms = min(medians[name] for name in equals)
+    yield ["", "Frame to subscriber", "p99", "Model only", "Mean accuracy", "Worst loss", "Against the best equal peer"]
+    for name in sorted(times, key=medians.get):
+        milliseconds = (medians[name], times[name]["end_to_end"]["p99_ms"], times[name]["model_only"]["median_ms"])
+        accuracy = points(mean(scores[name].values()))
+        loss = f"{max(losses[name], 0):.1f}"
+        yield [name, *(f"{ms:.1f}" for ms in milliseconds), *accuracy, loss, f"{best_peer_ms / medians[name]:.2f}x"]
+
+
+@table
+def drive_cost() -> Rows:
+    yield ["Clip", "Frames", "Processor seconds a minute, every frame", "At 2 Hz", "Share", "Labels that agree, %"]
+    for clip, found in rig.results("drive_cost").items():
+        full, paced = found["processor_s, full rate"], found["processor_s, 2 Hz"]
+        agreeing = ", ".join(f"{name} {100 * share:.1f}" for name, share in found["agreement"].items())
+        yield [clip, found["frames"], full, paced, f"{paced / full:.0%}", agreeing]
 
 
 @table

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from ..core.errors import NewProcessNeededError, RoadsceneError
 from ..runtime.messages import DEFAULT_ENDPOINT
-from .options import Backend, Config, Json, Model, Sources, State
+from .options import Backend, Config, Json, Model, Rate, Sources, State
 
 _STOP_WITHIN_S = 1.7
 
@@ -25,6 +25,7 @@ def run(
     publish: Annotated[str | None, Option(metavar="ENDPOINT", help=f"{DEFAULT_ENDPOINT} by default.")] = None,
     backend: Backend = None,
     loop: Annotated[bool, Option("--loop", help="Play files again when they end.")] = False,
+    rate: Rate = None,
     config: Config = None,
 ) -> None:
     """The daemon: read cameras, publish labels, and learn on the way."""
@@ -39,6 +40,7 @@ def run(
         publish=publish,
         backend=backend,
         loop=loop or None,
+        rate=rate,
     )
     stop = _stop_on_signals()
     os.umask(0o077)

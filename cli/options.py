@@ -19,6 +19,9 @@ Out = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
 Config = Annotated[Path | None, Option(metavar="FILE", help="TOML settings. A flag overrides them.")]
 State = Annotated[Path | None, Option(metavar="DIR", help="The daemon's state folder.")]
 Backend = Annotated[str | None, Option(metavar="NAME", help="What runs the model. The default, `auto`, chooses.")]
+Rate = Annotated[
+    float | None, Option(metavar="HZ", min=0.01, max=1000, help="Most frames a second to label, for each camera.")
+]
 Split = Annotated[str | None, Option(metavar="NAME", help="train, val or test.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON.")]
 

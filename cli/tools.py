@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from ..core.errors import RoadsceneError
-from .options import Backend, Config, Json, Model, Sources, State, open_state
+from .options import Backend, Config, Json, Model, Rate, Sources, State, open_state
 from .output import print_json, print_table
 
 
@@ -62,9 +62,10 @@ def bench(
     backend: Annotated[str | None, Option(metavar="NAME", help="By default, each that runs here.")] = None,
     cameras: Annotated[int, Option(metavar="N", min=1, max=16)] = 1,
     frames: Annotated[int, Option(metavar="N", min=1, help="How many to time; 100 by default.")] = 100,
+    rate: Rate = None,
     json: Json = False,
 ) -> None:
-    """Time the model alone, and from a decoded 1080p frame to a subscriber."""
+    """Time the model alone, and from a decoded 1080p frame to a subscriber. Measure what a drive costs."""
     import tempfile
 
     from ..export.on_demand import export_in_child, ready
@@ -75,13 +76,17 @@ def bench(
     with tempfile.TemporaryDirectory(prefix="roadscene-") as folder:
         if bundle.manifest.kind != "bundle":
             bundle = export_in_child(bundle, Path(folder) / "bundle")
-        results = bench.bench(bundle, backend, cameras, frames)
+        results = bench.bench(bundle, backend, cameras, frames, rate)
     if json:
-        print_json({"architecture": bundle.architecture.name, "cameras": cameras, "frames": frames, "results": results})
+        conditions = {"architecture": bundle.architecture.name, "cameras": cameras, "frames": frames, "rate": rate}
+        print_json(conditions | {"results": results})
         return
-    rows = [
-        (r.backend, *(f"{ms:.2f}" for t in (r.model_only, r.end_to_end) for ms in (t.median_ms, t.p99_ms)))
-        for r in results
-    ]
-    print(f"{bundle.architecture.name}, {cameras} x 1080p, in milliseconds")
-    print_table(("back end", "model only", "p99", "frame to subscriber", "p99"), *rows)
+    rows = []
+    for result in results:
+        alone, whole = result.model_only, result.end_to_end
+        times = [f"{ms:.2f}" for ms in (alone.median_ms, alone.p99_ms, whole.median_ms, whole.p99_ms)]
+        rows.append((result.backend, *times, result.processor_s_a_minute))
+    print(f"{bundle.architecture.name}. Milliseconds for {cameras} x 1080p.")
+    labelling = f"at {rate:g} Hz" if rate else "every frame"
+    print(f"Processor seconds for a minute of {cameras} x 720p30, labelling {labelling}.")
+    print_table(("back end", "model only", "p99", "frame to subscriber", "p99", "processor seconds"), *rows)

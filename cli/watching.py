@@ -79,7 +79,7 @@ def _table(title: str, newest: dict[str, tuple[Frame, float]]) -> "Table":
     table = Table("camera", "attribute", "label", "confidence", "for", title=Text(title), min_width=66)
     table.caption = "waiting for the daemon"
     for camera, (frame, arrived) in sorted(newest.items()):
-        silent = time.monotonic() - arrived > _SILENT_S
+        silent = time.monotonic() - arrived > _SILENT_S + frame.interval_ms / 1000
         for attribute, reading in frame.attributes.items():
             if silent or reading.confidence is None or reading.since_ns is None:
                 cells = [Text("stale" if silent else f"not valid: {frame.reason}", "red")]

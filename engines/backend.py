@@ -11,6 +11,7 @@ from ..core.storage import DamagedError
 from ..models import manifest as files
 from ..models.manifest import ModelFolder
 from ..models.reference import FEATURE_TOLERANCE, PROBABILITY_TOLERANCE, Precision, Reference
+from .cpu import lacks_vnni
 from .engine import Engine, Library, Part, PartName, UnavailableError
 from .gpu import is_lasting_fault
 from .runner import Runner
@@ -91,8 +92,9 @@ class Backend:
     def _best_precision(self, bundle: ModelFolder) -> Precision:
         if self._library.on_gpu:
             return "fp16"
-        is_qualified = bundle.manifest.int8_loss.get(self.name, 100) <= MAX_INT8_LOSS
-        return "int8" if is_qualified else "fp32"
+        if self.name == "openvino" and lacks_vnni():  # where its INT8 is slower than its FP32
+            return "fp32"
+        return "int8" if is_qualified(self.name, bundle) else "fp32"
 
     def _load(self, model: ModelFolder, name: PartName) -> Engine:
         with self._failures():
@@ -136,6 +138,11 @@ class LoadedTip:
 
     def probabilities(self, frames: np.ndarray) -> np.ndarray:
         return self.classify(frames).probs
+
+
+def is_qualified(name: str, bundle: ModelFolder) -> bool:
+    """For INT8, on this back end."""
+    return name in bundle.manifest.int8_loss and bundle.manifest.int8_loss[name] <= MAX_INT8_LOSS
 
 
 def _library(name: str, threads: int, thorough: bool) -> Library:

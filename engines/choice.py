@@ -1,6 +1,7 @@
 """Opening the back end that was asked for, or choosing one."""
 
 import logging
+import math
 
 import msgspec
 
@@ -8,8 +9,9 @@ from ..core.errors import RoadsceneError
 from ..core.storage import DamagedError
 from ..models.manifest import ModelFolder
 from . import gpu
-from .backend import GPU_NAMES, NAMES, Backend, LoadedTip
+from .backend import CPU_NAMES, GPU_NAMES, NAMES, Backend, LoadedTip, is_qualified
 from .cache import recall
+from .cpu import lacks_vnni
 from .engine import UnavailableError
 
 log = logging.getLogger(__name__)
@@ -28,8 +30,9 @@ def open_backend(
 
     timings = msgspec.json.decode(recall(*timings_key(bundle)) or b"{}", type=dict[str, float])
     has_gpu = gpu.has_gpu()
+    prefer_onnx_runtime = lacks_vnni() and is_qualified("onnxruntime_cpu", bundle)  # its INT8 is the fast one there
     refusals: dict[str, str] = {}
-    for candidate in by_preference(timings, has_gpu):
+    for candidate in by_preference(timings, has_gpu, prefer_onnx_runtime):
         try:
             backend, tip = open_backend(candidate, bundle, cameras=cameras, threads=threads, thorough=thorough)
         except DamagedError:
@@ -46,10 +49,15 @@ def open_backend(
     raise RoadsceneError(f"no back end runs this model; install the `cpu` or `gpu` extra ({reasons})")
 
 
-def by_preference(timings: dict[str, float], has_gpu: bool) -> list[str]:
+def by_preference(timings: dict[str, float], has_gpu: bool, prefer_onnx_runtime: bool = False) -> list[str]:
     """Those on the GPU, then those on the CPU. Within each, the fastest that `export` timed here, then the rest."""
-    names = [name for name in NAMES if has_gpu or name != "fused"]  # which imports torch to look for a GPU
-    return sorted(names, key=lambda name: (name not in GPU_NAMES, timings.get(name, float("inf"))))
+    on_gpu = [name for name in GPU_NAMES if has_gpu or name != "fused"]  # which imports torch to look for a GPU
+    on_cpu = reversed(CPU_NAMES) if prefer_onnx_runtime else CPU_NAMES
+
+    def milliseconds(name: str) -> float:
+        return timings.get(name, math.inf)
+
+    return sorted(on_gpu, key=milliseconds) + sorted(on_cpu, key=milliseconds)
 
 
 def refuse_unknown(name: str) -> None:
@@ -58,4 +66,4 @@ def refuse_unknown(name: str) -> None:
 
 
 def timings_key(bundle: ModelFolder) -> tuple[object, ...]:
-    return "latency", bundle.architecture, bundle.manifest.int8_loss
+    return "timings", lacks_vnni(), bundle.architecture, bundle.manifest.int8_loss

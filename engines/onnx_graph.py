@@ -1,6 +1,6 @@
 """The inference graph as ONNX, in FP32, FP16 or INT8."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from ..models.manifest import Architecture
 from ..models.schema import Schema
 from . import graph
 from .graph import PATCH, PIXEL_CENTRE, Linear, Weights
-from .quantise import quantise
+from .quantise import BOUND_PAIRS, Quantised, quantise
 
 OPSET = 17
 IR_VERSION = 8  # the oldest that has this opset, so that JetPack's libraries read it
@@ -54,6 +54,8 @@ def layer_inputs_graph(weights: Weights, architecture: Architecture) -> onnx.Mod
 class OnnxOps:
     """Writes one graph."""
 
+    other_domains: tuple[str, ...] = ()  # of operators beyond ONNX's own
+
     def __init__(self, *, half: bool = False, ranges: Weights | None = None, layer_norm_operator: bool = True) -> None:
         """The layers that `ranges` names are in INT8."""
         self.half, self.ranges, self.layer_norm_operator = half, ranges or {}, layer_norm_operator
@@ -72,7 +74,8 @@ class OnnxOps:
             self._nodes.append(helper.make_node("Identity", [self._widened(value)], [name]))
             infos.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [BATCH, *shape]))
         body = helper.make_graph(self._nodes, "roadscene", self._inputs, infos, self._constants)
-        return helper.make_model(body, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
+        opsets = [helper.make_opsetid("", OPSET), *(helper.make_opsetid(domain, 1) for domain in self.other_domains)]
+        return helper.make_model(body, opset_imports=opsets, ir_version=IR_VERSION)
 
     def patches(self, frames: Value, size: int) -> Value:
         side = size // PATCH
@@ -98,8 +101,7 @@ class OnnxOps:
     ) -> Value:
         (y,) = self._products(x, layer, norm, parts=1)
         if gelu:
-            gate = self._node("Add", self._node("Erf", self._node("Div", y, self._real(2**0.5))), self._real(1))
-            y = self._node("Mul", self._node("Mul", y, gate), self._real(0.5))
+            y = self._gelu(y)
         return Value(self._node("Add", y, residual.name) if residual else y, x.tokens, len(layer.bias))
 
     def attend(self, x: Value, qkv: Linear, bias: np.ndarray) -> Value:
@@ -140,24 +142,37 @@ class OnnxOps:
 
     def _products(self, x: Value, layer: Linear, norm: bool, parts: int) -> list[str]:
         """x @ weight + bias, with the outputs in equal parts."""
-        int8 = quantise(layer, self.ranges[layer.name], centred=norm) if layer.name in self.ranges else None
+        int8 = None
+        if layer.name in self.ranges:
+            int8 = quantise(layer, self.ranges[layer.name], centred=norm, bound_pairs=BOUND_PAIRS in self.ranges)
         if norm:
             scale = int8.smoothing if int8 else np.ones(x.channels, np.float32)
             x = self.norm(x, scale, int8.shift if int8 else np.zeros_like(scale))
         self.layer_inputs[layer.name] = x
-        source = x.name
-        if int8:
-            source = source if norm else self._node("Mul", source, int8.smoothing)
-            source = self._node("QuantizeLinear", source, int8.input_scale, int8.input_zero)
-            source = self._node("DequantizeLinear", source, int8.input_scale, int8.input_zero)
-            weights = [
-                self._node("DequantizeLinear", weight, scale, np.zeros(len(scale), np.int8), axis=1)
-                for weight, scale in zip(np.split(int8.weight, parts, 1), np.split(int8.weight_scale, parts))
-            ]
-        else:
+        if int8 is None:
             weights = [self._real(weight) for weight in np.split(layer.weight, parts, 1)]
-        biases = np.split(int8.bias if int8 else layer.bias, parts)
-        return [self._node("Add", self._node("MatMul", source, w), self._real(b)) for w, b in zip(weights, biases)]
+            return self._affine(x.name, weights, layer.bias)
+        smoothed = x.name if norm else self._node("Mul", x.name, int8.smoothing)
+        return self._int8_products(
+            self._node("QuantizeLinear", smoothed, int8.input_scale, int8.input_zero), int8, parts
+        )
+
+    def _int8_products(self, quantised: str, layer: Quantised, parts: int) -> list[str]:
+        source = self._node("DequantizeLinear", quantised, layer.input_scale, layer.input_zero)
+        weights = [
+            self._node("DequantizeLinear", weight, scale, np.zeros(len(scale), np.int8), axis=1)
+            for weight, scale in zip(np.split(layer.weight, parts, 1), np.split(layer.weight_scale, parts))
+        ]
+        return self._affine(source, weights, layer.bias)
+
+    def _affine(self, source: str, weights: Sequence[str | np.ndarray], bias: np.ndarray) -> list[str]:
+        products = [self._node("MatMul", source, weight) for weight in weights]
+        biases = np.split(bias, len(weights))
+        return [self._node("Add", product, self._real(part)) for product, part in zip(products, biases)]
+
+    def _gelu(self, name: str) -> str:
+        gate = self._node("Add", self._node("Erf", self._node("Div", name, self._real(2**0.5))), self._real(1))
+        return self._node("Mul", self._node("Mul", name, gate), self._real(0.5))
 
     def _tokens(self, name: str, tokens: int, channels: int) -> Value:
         return Value(self._reshape(name, -1, tokens, channels), tokens, channels)

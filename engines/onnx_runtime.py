@@ -5,9 +5,13 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
+from safetensors.numpy import load_file
 
+from ..models import manifest as files
 from .cache import cached
+from .cpu import lacks_vnni
 from .engine import Engine, Part, UnavailableError
+from .quantise import BOUND_PAIRS
 from .runner import Cuda, DeviceArray, Runner
 
 _CUDA = "CUDAExecutionProvider"
@@ -22,8 +26,13 @@ class OnnxRuntimeCpu:
 
     def load(self, part: Part) -> Engine:
         options = _options(part, self.threads)
-        options.add_session_config_entry("session.x64quantprecision", "1")  # or INT8 overflows on CPUs without VNNI
-        session = _session(part.model.file(part.graph_file), part, options, "CPUExecutionProvider", {})
+        graph: Path | bytes = part.model.file(part.graph_file)
+        if part.name == "trunk" and part.precision == "int8":
+            ranges = load_file(part.model.file(files.RANGES))
+            graph = cached(lambda: _fused_int8_graph(part, ranges), "onnx runtime int8", part.key)
+            if lacks_vnni() and BOUND_PAIRS not in ranges:
+                options.add_session_config_entry("session.x64quantprecision", "1")  # slower, and cannot overflow
+        session = _session(graph, options, "CPUExecutionProvider", {})
         source = session.get_inputs()[0].name
         return lambda batch: np.asarray(session.run(None, {source: batch})[0])
 
@@ -42,7 +51,7 @@ class OnnxRuntimeCuda:
         options = _options(part, threads=1)
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         on_our_stream = {"user_compute_stream": str(int(self.cuda.stream))}
-        session = _session(cached(part.half_graph, "onnx", part.key), part, options, _CUDA, on_our_stream)
+        session = _session(cached(part.half_graph, "onnx", part.key), options, _CUDA, on_our_stream)
         if session.get_providers()[0] != _CUDA:
             raise UnavailableError("ONNX Runtime could not start CUDA; check the driver and the CUDA version")
         return bound_runner(self.cuda, session, part.batch, "cuda")
@@ -72,12 +81,12 @@ def _options(part: Part, threads: int) -> Any:
     return options
 
 
-def _session(graph: Path | bytes, part: Part, options: Any, provider: str, provider_options: dict[str, str]) -> Any:
-    return onnxruntime.InferenceSession(
-        graph,
-        options,
-        providers=[(provider, provider_options)],
-        enable_fallback=False,
-        # That fusion makes a float Gemm of each quantised product, which is then four times as slow.
-        disabled_optimizers=["MatMulAddFusion"] if part.precision == "int8" else [],
-    )
+def _fused_int8_graph(part: Part, ranges: dict[str, np.ndarray]) -> bytes:
+    from .onnx_graph import trunk_graph
+    from .onnx_runtime_graph import OnnxRuntimeOps
+
+    return trunk_graph(part.weights(), part.model.architecture, OnnxRuntimeOps(ranges=ranges)).SerializeToString()
+
+
+def _session(graph: Path | bytes, options: Any, provider: str, provider_options: dict[str, str]) -> Any:
+    return onnxruntime.InferenceSession(graph, options, providers=[(provider, provider_options)], enable_fallback=False)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 import numpy as np
+import psutil
 
 from ..core.errors import RoadsceneError
 from ..models import manifest as files
@@ -18,7 +19,9 @@ from .engine import UnavailableError
 
 log = logging.getLogger(__name__)
 
-_RANKING_RUNS = 9
+RANKING_ROUNDS, RUNS_A_ROUND = 3, 4
+SHORTEST_RANKING_S = 0.3  # the kernel counts processor time in hundredths of a second
+BUSY_SHARE = 0.15  # of the machine's processor time, taken by others
 
 
 class Latency(msgspec.Struct):
@@ -27,7 +30,8 @@ class Latency(msgspec.Struct):
 
     @classmethod
     def of(cls, milliseconds: Sequence[float]) -> "Latency":
-        return cls(*(round(float(value), 3) for value in np.percentile(milliseconds, [50, 99])))
+        median, p99 = np.percentile(milliseconds, [50, 99])
+        return cls(round(float(median), 3), round(float(p99), 3))
 
 
 def runnable(bundle: ModelFolder, names: Sequence[str], cameras: int = 1) -> Iterator[tuple[Backend, LoadedTip]]:
@@ -54,11 +58,31 @@ def time_model(bundle: ModelFolder, tip: LoadedTip, count: int, cameras: int = 1
 
 
 def rank_backends(bundle: ModelFolder) -> None:
-    """Builds and checks each engine that this machine can run, and tells `auto` which is fastest."""
-    timings = {}
-    for backend, tip in runnable(bundle, NAMES):
-        timings[backend.name] = time_model(bundle, tip, _RANKING_RUNS).median_ms
-        log.info("%s matches the reference, and takes %.1f ms a frame", backend, timings[backend.name])
-    if not timings:
+    """Builds and checks each engine that this machine can run, and tells `auto` which is fastest.
+
+    They take turns, and each is judged by its best round. Timings from a busy machine are not kept.
+    """
+    opened = list(runnable(bundle, NAMES))
+    if not opened:
         raise RoadsceneError("no back end on this machine runs the model; install the `cpu` or `gpu` extra")
-    remember(msgspec.json.encode(timings), *timings_key(bundle))
+    rounds: dict[str, list[float]] = {backend.name: [] for backend, _ in opened}
+    started, others_before_s = time.monotonic(), _others_processor_s()
+    while len(rounds[opened[0][0].name]) < RANKING_ROUNDS or time.monotonic() - started < SHORTEST_RANKING_S:
+        for backend, tip in opened:
+            rounds[backend.name].append(time_model(bundle, tip, RUNS_A_ROUND).median_ms)
+    available_s = (time.monotonic() - started) * (psutil.cpu_count() or 1)
+    was_busy = _others_processor_s() - others_before_s > BUSY_SHARE * available_s
+
+    timings = {name: min(medians) for name, medians in rounds.items()}
+    for backend, _ in opened:
+        log.info("%s matches the reference, and takes %.1f ms a frame", backend, timings[backend.name])
+    if was_busy:
+        log.info("this machine was busy, so `auto` will not go by these timings")
+    else:
+        remember(msgspec.json.encode(timings), *timings_key(bundle))
+
+
+def _others_processor_s() -> float:
+    """So far, of other processes, and of other guests on a virtual machine's host."""
+    machine = psutil.cpu_times()
+    return machine.user + machine.nice + machine.system + machine.steal - time.process_time()

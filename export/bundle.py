@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save
 from ..core.storage import write_atomic
 from ..data import rendered_drive
 from ..engines.onnx_graph import OnnxOps, layer_inputs_graph, tip_graph, trunk_graph
+from ..engines.quantise import BOUND_PAIRS
 from ..models import manifest as files
 from ..models.checkpoint import load_network, load_probes, save_checkpoint, save_weights
 from ..models.manifest import Architecture, Manifest, ModelFolder
@@ -68,7 +69,7 @@ def measure_ranges(bundle: ModelFolder, frames: Iterable[np.ndarray]) -> dict[st
         for name, value in zip(seen, session.run(None, {"frames": frame[None]})):
             tokens = np.asarray(value)[0]
             seen[name].append(np.stack([tokens.min(0), tokens.max(0), tokens.mean(0)]))
-    ranges = {}
+    ranges = {BOUND_PAIRS: np.ones(1, np.float32)}
     for name, by_frame in seen.items():
         lows, highs, means = np.stack(by_frame, 1)  # each [frames, channels]
         ranges[name] = np.stack([lows.min(0), highs.max(0), means.mean(0)])

@@ -69,6 +69,8 @@ def _qualify_int8(bundle: ModelFolder, examples: list[Example]) -> ModelFolder:
     on_trial = ModelFolder.seal(bundle.path, replace(bundle.manifest, int8_loss=dict.fromkeys(CPU_NAMES, 0.0)), [])
     losses = {}
     for backend, tip in runnable(on_trial, CPU_NAMES):
+        if backend.precision != "int8":  # this processor has no use for it, so nothing here can qualify it
+            continue
         losses[backend.name] = loss = round(100 * float((exact - accuracy(backend, tip)).max()), 3)
         verdict = "qualified" if loss <= MAX_INT8_LOSS else f"over the limit of {MAX_INT8_LOSS}, so it stays in FP32"
         log.info("INT8 on %s loses at most %.2f points on %d images: %s", backend.name, loss, len(paths), verdict)

@@ -24,6 +24,7 @@ class Header(Struct, kw_only=True):
     model: str
     valid: bool
     reason: str | None = None  # why it is not valid
+    interval_ms: float = 0.0  # between this camera's messages, where it has a rate; 0 where every frame is labelled
 
 
 class Reading(Struct):

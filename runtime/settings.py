@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from ..core.errors import RoadsceneError
 from ..core.settings import Count, Fraction, NonNegative, Positive, Settings, Whole
@@ -11,6 +11,8 @@ from ..models.schema import canonical
 from .messages import DEFAULT_ENDPOINT
 
 _UNITS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+Rate = Annotated[float, Meta(ge=0.01, le=1000)]  # labelled frames a second, for each camera
 
 
 class CameraSettings(Settings, frozen=True):
@@ -30,6 +32,10 @@ class MountSettings(Settings, frozen=True):
         left, top, right, bottom = self.crop
         if left >= right or top >= bottom:
             raise ValueError("crop is [left, top, right, bottom], each from 0 to 1, such as [0, 0, 1, 0.8]")
+
+
+class OneCameraSettings(MountSettings, frozen=True):
+    rate: Rate | None = None  # in place of the daemon's
 
 
 class SmoothingSettings(Settings, frozen=True):
@@ -76,17 +82,20 @@ class DaemonSettings(Settings, frozen=True):
     backend: str = "auto"
     threads: Annotated[int, Meta(ge=0, le=1024)] = 0  # for a CPU back end; 0 is one a core
     loop: bool = False
+    rate: Rate | None = None  # None labels every frame
     metrics: str | None = None  # HOST:PORT for Prometheus
     camera: CameraSettings = CameraSettings()
-    cameras: dict[str, MountSettings] = {}  # by camera name
+    cameras: dict[str, OneCameraSettings] = {}  # by camera name
     smoothing: SmoothingSettings = SmoothingSettings()
     control: ControlSettings = ControlSettings()
     curve: CurveSettings = CurveSettings()
     buffer: BufferSettings = BufferSettings()
     update: UpdateSettings = UpdateSettings()
 
-    def mount_of(self, camera: str) -> MountSettings:
-        return {canonical(name): mount for name, mount in self.cameras.items()}.get(camera, MountSettings())
+    def of_camera(self, camera: str) -> OneCameraSettings:
+        by_name = {canonical(name): own for name, own in self.cameras.items()}
+        own = by_name.get(camera, OneCameraSettings())
+        return structs.replace(own, rate=own.rate or self.rate)
 
 
 def seconds_in(duration: str) -> float:

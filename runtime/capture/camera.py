@@ -39,7 +39,8 @@ class Camera:
         self.source, self.size, self.wake = source, size, wake
         self.name = source.camera
         self.settings = settings.camera
-        self.mount = Mount(settings.mount_of(source.camera))
+        self.own_settings = settings.of_camera(source.camera)
+        self.mount = Mount(self.own_settings)
         self.problem: Problem | None = problems.NO_ANSWER  # the feed's, since its last frame
         self.resolution: tuple[int, int] | None = None
         self.failure: RoadsceneError | None = None  # what cut a recording short
@@ -50,7 +51,7 @@ class Camera:
         self._newest: Capture | None = None
         self._seq = self._taken = self._changed_ns = 0
         self._played = False
-        self._started_ns = time.monotonic_ns()
+        self.seen_ns = time.monotonic_ns()  # when its last frame came, labelled or not
 
     @property
     def ended(self) -> bool:
@@ -67,8 +68,7 @@ class Camera:
         """Why no frame is coming, if that is a fault."""
         if self.ended:
             return problems.ENDED
-        last_ns = self._newest.captured_ns if self._newest else self._started_ns
-        if self.source.live and now_ns - last_ns > self.settings.stall_s * 1e9:
+        if self.source.live and now_ns - self.seen_ns > self.settings.stall_s * 1e9:
             return self.problem or problems.SILENT
         return None
 
@@ -80,7 +80,8 @@ class Camera:
             self._preview_came.wait(PREVIEW_WITHIN_S)
         return self._preview
 
-    def deliver(self, frame: np.ndarray, captured_ns: int, passed_over: int = 0) -> None:
+    def deliver(self, frame: np.ndarray, captured_ns: int, dropped: int = 0) -> None:
+        """`dropped` frames came since the last, and were due, but too late. Those that the rate leaves out are not."""
         repeated = self._newest is not None and cv2.norm(frame, self._newest.frame, cv2.NORM_INF) == 0
         if not (repeated and self.source.live):
             self._changed_ns = captured_ns
@@ -90,9 +91,9 @@ class Camera:
             fault = problems.COVERED
         elif self.unchanged_s > self.settings.frozen_s:
             fault = problems.FROZEN
-        self._seq += 1 + passed_over
+        self._seq += 1 + dropped
         self._newest = Capture(self.name, self._seq, captured_ns, frame, fault)
-        self.problem = None
+        self.seen_ns, self.problem = captured_ns, None
         self.wake.set()
 
     def offer_preview(self, jpeg: bytes) -> None:

@@ -18,7 +18,7 @@ from ...core.processes import module_command
 from . import problems
 from .camera import Camera
 from .problems import Problem
-from .reader import Job, Picture, Report, retry_delay_s
+from .reader import Alive, Job, Picture, Report, retry_delay_s
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ _decode_report = msgspec.msgpack.Decoder(Report).decode
 class LiveFeed:
     def __init__(self, camera: Camera) -> None:
         self.camera = camera
-        self.job = Job(camera.source, str(Path.cwd()), camera.size, camera.mount.settings, camera.settings.stall_s)
+        self.job = Job(camera.source, str(Path.cwd()), camera.size, camera.own_settings, camera.settings.stall_s)
         # A pipe has no connection to mend, and closing it would end the program that writes to it.
         self._is_pipe = camera.source.kind == "device" and Path(camera.source.address).is_fifo()
 
@@ -68,13 +68,15 @@ class LiveFeed:
                     return
                 continue
             report = _decode_report(reader.recv_bytes())
-            patience_s = FIRST_FRAME_WITHIN_S
             if isinstance(report, Picture):
                 self._deliver(report)
-                patience_s = self.camera.settings.stall_s + NEXT_FRAME_WITHIN_S
                 asked_for_preview &= report.preview is None
+            elif isinstance(report, Alive):
+                self.camera.seen_ns = report.captured_ns
             elif isinstance(report, Problem):
                 self._note(report)
+            is_streaming = isinstance(report, Picture | Alive)
+            patience_s = self.camera.settings.stall_s + NEXT_FRAME_WITHIN_S if is_streaming else FIRST_FRAME_WITHIN_S
             deadline = time.monotonic() + patience_s
             if self.camera.wants_preview and not asked_for_preview:
                 reader.send_bytes(b"preview")
@@ -87,7 +89,7 @@ class LiveFeed:
         size = self.camera.size
         frame = np.frombuffer(picture.pixels, np.uint8).reshape(size, size, 3)
         self.camera.resolution = picture.width, picture.height
-        self.camera.deliver(frame, picture.captured_ns, picture.passed_over)
+        self.camera.deliver(frame, picture.captured_ns, picture.dropped)
         if picture.preview:
             self.camera.offer_preview(picture.preview)
 

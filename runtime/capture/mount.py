@@ -15,7 +15,7 @@ PREVIEW_WIDTH = 720
 class Mount:
     def __init__(self, settings: MountSettings) -> None:
         self.settings = settings
-        self._is_square = settings == MountSettings()
+        self._is_square = not settings.rotate and not settings.flip and settings.crop == MountSettings().crop
 
     def prepare(self, image: np.ndarray, size: int) -> np.ndarray:
         """The network's input. One warp takes the place of `prepare`'s first resize, so it costs little."""

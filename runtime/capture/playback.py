@@ -7,6 +7,7 @@ import cv2
 
 from ...core.errors import RoadsceneError
 from .camera import Camera
+from .pace import Pace
 from .sources import Read
 
 LONGEST_CATCH_UP_S = 0.1  # a hold-up is not made up for in a burst
@@ -16,6 +17,7 @@ class Playback:
     def __init__(self, camera: Camera, read: Read, loop: bool) -> None:
         self.camera, self.read, self.loop = camera, read, loop
         self._due = 0.0
+        self._pace = Pace(camera.own_settings.rate)
 
     def run(self, stop: threading.Event) -> None:
         self._due = time.monotonic()
@@ -30,10 +32,14 @@ class Playback:
 
     def _play_once(self, stop: threading.Event) -> None:
         camera = self.camera
-        for image, interval_s in self.read(camera.source, camera.settings.folder_fps):
-            self._due = max(self._due + interval_s, time.monotonic() - LONGEST_CATCH_UP_S)
+        for frame in self.read(camera.source, camera.settings.folder_fps):
+            self._due = max(self._due + frame.interval_s, time.monotonic() - LONGEST_CATCH_UP_S)
+            image = frame.image() if self._pace.is_due(self._due) else None  # ahead of its time, as a camera's would be
             if stop.wait(max(self._due - time.monotonic(), 0)):
                 return
+            if image is None:
+                continue
+            self._pace.taken(self._due)
             captured_ns = time.monotonic_ns()
             camera.resolution = image.shape[1], image.shape[0]
             camera.deliver(camera.mount.prepare(image, camera.size), captured_ns)

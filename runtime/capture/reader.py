@@ -13,9 +13,10 @@ from multiprocessing.connection import Connection
 import msgspec
 
 from ...core.processes import die_with_parent
-from ..settings import MountSettings
+from ..settings import OneCameraSettings
 from . import problems
 from .mount import Mount
+from .pace import Pace
 from .problems import Problem
 from .sources import Source
 from .stream import Stream
@@ -24,6 +25,7 @@ FIRST_RETRY_S, LONGEST_RETRY_S = 0.1, 2.0
 TRIES_PER_PROCESS = 15
 BEHIND_S = 0.1  # a frame this old has newer ones behind it, so it is passed over unless one is overdue
 OVERDUE_S = 0.2
+ALIVE_EVERY_S = 0.1
 LATE_FOR_S = 1.0  # then the queue is dropped, by connecting again
 _PIPE_BYTES = 1 << 16
 
@@ -32,7 +34,7 @@ class Job(msgspec.Struct):
     source: Source
     folder: str  # that relative paths start from
     size: int
-    mount: MountSettings
+    own_settings: OneCameraSettings
     max_age_s: float
     one_thread: bool = True
 
@@ -41,16 +43,22 @@ class Connecting(msgspec.Struct, tag=True):
     pass
 
 
+class Alive(msgspec.Struct, tag=True):
+    """A frame came that the camera's rate leaves out."""
+
+    captured_ns: int
+
+
 class Picture(msgspec.Struct, tag=True):
     pixels: bytes  # prepared
     captured_ns: int
-    passed_over: int  # frames since the last picture
+    dropped: int  # frames since the last picture
     width: int  # as it came
     height: int
     preview: bytes | None  # a JPEG, if the daemon asked for one
 
 
-Report = Connecting | Picture | Problem
+Report = Connecting | Alive | Picture | Problem
 
 
 class LibraryLog:
@@ -72,7 +80,7 @@ class Reader:
         self.daemon = daemon
         self.library_log = LibraryLog()
         self.job = msgspec.msgpack.decode(daemon.recv_bytes(), type=Job)
-        self.mount = Mount(self.job.mount)
+        self.mount = Mount(self.job.own_settings)
         self.gave_frames = False
 
     def run(self) -> None:
@@ -92,26 +100,31 @@ class Reader:
             time.sleep(retry_delay_s(attempt))
 
     def _read(self, stream: Stream) -> Problem:
-        passed_over, sent_at, in_time_at = 0, 0.0, time.monotonic()
+        pace = Pace(self.job.own_settings.rate)
+        dropped, sent_at, reported_at, in_time_at = 0, 0.0, 0.0, time.monotonic()
         while (captured_ns := stream.grab()) is not None:
             now = time.monotonic()
             age_s = now - captured_ns / 1e9
-            if age_s < self.job.max_age_s:
-                in_time_at = now
-                wanted = age_s < BEHIND_S or now - sent_at > OVERDUE_S
-                if wanted and self._send_picture(stream, captured_ns, passed_over):
-                    passed_over, sent_at = 0, now
-                    continue
-            elif now - in_time_at > LATE_FOR_S:
-                break
-            else:
+            if age_s >= self.job.max_age_s:
+                if now - in_time_at > LATE_FOR_S:
+                    return problems.LATE
                 self._report(problems.LATE)
-            passed_over += 1
-        if captured_ns is not None:
-            return problems.LATE
+                dropped += pace.is_due(now)
+                continue
+            in_time_at = now
+            is_worth_sending = age_s < BEHIND_S or now - sent_at > OVERDUE_S
+            if not pace.is_due(now):
+                if now - reported_at > ALIVE_EVERY_S:
+                    self._report(Alive(captured_ns))
+                    reported_at = now
+            elif is_worth_sending and self._send_picture(stream, captured_ns, dropped):
+                pace.taken(now)
+                dropped, sent_at, reported_at = 0, now, now
+            else:
+                dropped += 1
         return problems.diagnose(self.job.source, self.library_log.take(), self.gave_frames)
 
-    def _send_picture(self, stream: Stream, captured_ns: int, passed_over: int) -> bool:
+    def _send_picture(self, stream: Stream, captured_ns: int, dropped: int) -> bool:
         image = stream.image()
         if image is None:
             return False
@@ -120,7 +133,7 @@ class Reader:
             self.daemon.recv_bytes()
             preview = self.mount.preview(image)
         pixels = self.mount.prepare(image, self.job.size).tobytes()
-        self._report(Picture(pixels, captured_ns, passed_over, image.shape[1], image.shape[0], preview))
+        self._report(Picture(pixels, captured_ns, dropped, image.shape[1], image.shape[0], preview))
         self.gave_frames = True
         return True
 

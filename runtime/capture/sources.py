@@ -3,16 +3,18 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import cv2
+import numpy as np
 
 from ...core.errors import RoadsceneError
 from ...data import rendered_drive
 from ...data.images import images_in, is_image, read_image
-from ...data.videos import TimedImages, video_frames
+from ...data.videos import TimedFrame, grabbed_frames, video_frames
 from ...models.schema import canonical
 from ..settings import DaemonSettings
 
@@ -34,7 +36,7 @@ class Source(NamedTuple):
         return self.kind in ("index", "device", "url", "gstreamer")
 
 
-Read = Callable[[Source, float], TimedImages]
+Read = Callable[[Source, float], Iterator[TimedFrame]]
 
 
 def parse_sources(texts: Sequence[str]) -> list[Source]:
@@ -68,30 +70,26 @@ def without_secrets(text: str) -> str:
     return re.sub(r"""(?is)(pass\w*|pw\w*|token|key|secret|auth\w*)"?\s*(=|to ").*""", r"\1=***", text)
 
 
-def frames(source: Source, folder_fps: float) -> TimedImages:
+def frames(source: Source, folder_fps: float) -> Iterator[TimedFrame]:
     """Of a source that is not live."""
+    path = Path(source.address)
     if source.kind == "video":
-        return video_frames(Path(source.address))
+        return grabbed_frames(path)
     if source.kind == "images":
-        return _image_frames(Path(source.address), 1 / folder_fps)
+        files = images_in(path) if path.is_dir() else [path]
+        return (TimedFrame(partial(_image_if_whole, file), 1 / folder_fps) for file in files)
+    interval_s, count = 1 / rendered_drive.FPS, int(rendered_drive.DURATION_S * rendered_drive.FPS)
     return (
-        (rendered_drive.render(n / rendered_drive.FPS), 1 / rendered_drive.FPS)
-        for n in range(int(rendered_drive.DURATION_S * rendered_drive.FPS))
+        TimedFrame(partial(rendered_drive.render, number / rendered_drive.FPS), interval_s) for number in range(count)
     )
 
 
-def _image_frames(path: Path, interval_s: float) -> TimedImages:
-    usable = False
-    for file in images_in(path) if path.is_dir() else [path]:
-        try:
-            image = read_image(file)
-        except RoadsceneError as error:
-            log.warning("%s", error)
-            continue
-        usable = True
-        yield image, interval_s
-    if not usable:
-        raise RoadsceneError(f"{path} holds no image that can be read")
+def _image_if_whole(file: Path) -> np.ndarray | None:
+    try:
+        return read_image(file)
+    except RoadsceneError as error:
+        log.warning("%s", error)
+        return None
 
 
 def _exists(text: str) -> bool:
@@ -107,7 +105,8 @@ def _kind(text: str) -> Kind:
         return "index"
     if _exists(text):
         if path.is_dir() or is_image(path):
-            next(_image_frames(path, 0))
+            if all(frame.image() is None for frame in frames(Source("", "images", text), 1)):
+                raise RoadsceneError(f"{path} holds no image that can be read")
             return "images"
         if path.is_file():
             next(video_frames(path))

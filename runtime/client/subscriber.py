@@ -12,6 +12,8 @@ from ...models.schema import canonical
 from ..messages import DEFAULT_ENDPOINT, Scene
 from .connection import Keys, Subscription, milliseconds
 
+USUAL_MAX_AGE_S = 0.5
+
 _LOCAL = ("ipc://", "inproc://", "tcp://127.", "tcp://localhost:", "tcp://[::1]")
 _LONGEST_WAIT_S = 1.0  # between two looks at whether the daemon has fallen silent
 _QUIET_NS = 3_000_000  # a message that follows this much silence was not waiting in any buffer
@@ -80,7 +82,7 @@ class _Receiver:
                 return None
 
     def _latest(
-        self, attribute: str, max_age_s: float, camera: str | None, wait_s: float
+        self, attribute: str, max_age_s: float | None, camera: str | None, wait_s: float
     ) -> Generator[float, bool, Scene | None]:
         key = (canonical(camera) if camera else self._camera or "front", canonical(attribute))
         if (self._attributes and key[1] not in self._attributes) or self._camera not in (None, key[0]):
@@ -90,8 +92,10 @@ class _Receiver:
             while self._socket.poll(0):
                 self._read(0)
             self._subscription.reconnect_if_silent()
-            if key in self._newest and self.age_s(self._newest[key]) <= max_age_s:
-                return self._newest[key]
+            if scene := self._newest.get(key):
+                allowed_s = USUAL_MAX_AGE_S + scene.interval_ms / 1000 if max_age_s is None else max_age_s
+                if self.age_s(scene) <= allowed_s:
+                    return scene
             left_s = deadline - time.monotonic()
             if left_s <= 0 or not (yield from self._next(left_s)):
                 return None
@@ -114,9 +118,12 @@ class Subscriber(_Receiver):
         return self._follow(self._next(timeout_s))
 
     def latest(
-        self, attribute: str, max_age_s: float = 0.5, *, camera: str | None = None, wait_s: float = 0.5
+        self, attribute: str, max_age_s: float | None = None, *, camera: str | None = None, wait_s: float = 0.5
     ) -> Scene | None:
-        """The newest message if it is fresh, or else the next to come within `wait_s`. None means stale."""
+        """The newest message if it is fresh, or else the next to come within `wait_s`. None means stale.
+
+        By default a message is fresh for half a second, plus the interval of a camera that has a rate.
+        """
         return self._follow(self._latest(attribute, max_age_s, camera, wait_s))
 
     def _follow(self, search: Generator[float, bool, Scene | None]) -> Scene | None:
@@ -145,7 +152,7 @@ class AsyncSubscriber(_Receiver):
         return await self._follow(self._next(timeout_s))
 
     async def latest(
-        self, attribute: str, max_age_s: float = 0.5, *, camera: str | None = None, wait_s: float = 0.5
+        self, attribute: str, max_age_s: float | None = None, *, camera: str | None = None, wait_s: float = 0.5
     ) -> Scene | None:
         return await self._follow(self._latest(attribute, max_age_s, camera, wait_s))
 

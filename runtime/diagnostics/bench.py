@@ -1,6 +1,7 @@
 """`roadscene bench`: from a decoded 1080p frame to the message at a subscriber in another process."""
 
 import multiprocessing
+import subprocess
 import tempfile
 import threading
 import time
@@ -9,25 +10,31 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import cycle
 from multiprocessing.synchronize import Semaphore
+from pathlib import Path
 
 import cv2
 import msgspec
 import numpy as np
+import psutil
 import zmq
 
 from ...core.errors import RoadsceneError
 from ...data import rendered_drive
+from ...data.videos import TimedFrame
 from ...engines.backend import NAMES
 from ...engines.choice import open_backend
 from ...engines.timing import Latency, runnable, time_model
+from ...export.on_demand import ROADSCENE
 from ...models.manifest import ModelFolder
 from ..capture.sources import RENDERED
+from ..client import Subscriber
 from ..client.connection import connect
 from ..daemon import Daemon
 from ..messages import Header, payload
 from ..settings import DaemonSettings
 
 WARM_UP_FRAMES = 5
+DRIVE_S = 4.0  # of which the cost is measured
 _PATIENCE_S = 1800  # the first frame may wait for an engine to be built
 
 Images = Callable[[], Iterator[np.ndarray]]  # called once for each camera
@@ -38,9 +45,10 @@ class Figures(msgspec.Struct):
     backend: str
     model_only: Latency
     end_to_end: Latency
+    processor_s_a_minute: float  # of driving, at the rate asked for
 
 
-def bench(bundle: ModelFolder, backend: str | None, cameras: int, frames: int) -> list[Figures]:
+def bench(bundle: ModelFolder, backend: str | None, cameras: int, frames: int, rate: float | None) -> list[Figures]:
     results = []
     chosen = (
         [open_backend(backend, bundle, cameras=cameras, thorough=True)] if backend else runnable(bundle, NAMES, cameras)
@@ -48,15 +56,58 @@ def bench(bundle: ModelFolder, backend: str | None, cameras: int, frames: int) -
     for opened, tip in chosen:
         model_only = time_model(bundle, tip, frames, cameras)
         with stopwatch(partial(serve_daemon, str(bundle.path), opened.name, cameras), cameras) as time_frame:
-            results.append(Figures(str(opened), model_only, Latency.of([time_frame() for _ in range(frames)])))
+            end_to_end = Latency.of([time_frame() for _ in range(frames)])
+        cost_s = processor_s_a_minute(bundle, opened.name, cameras, rate)
+        results.append(Figures(str(opened), model_only, end_to_end, cost_s))
     return results
+
+
+def processor_s_a_minute(
+    bundle: ModelFolder,
+    backend: str,
+    cameras: int,
+    rate: float | None,
+    clip: Path | None = None,
+    over_s: float = DRIVE_S,
+) -> float:
+    """Of the real daemon as it plays a clip, decoding included. By default that is 720p at 30 fps."""
+    with tempfile.TemporaryDirectory(prefix="roadscene-") as folder:
+        endpoint, clip = f"ipc://{folder}/labels", clip or _rendered_clip(Path(folder) / "drive.mp4")
+        options = ["--model", bundle.path.resolve(), "--backend", backend, "--state", f"{folder}/state", "--loop"]
+        options += ["--publish", endpoint, *["--source", clip.resolve()] * cameras, *(["--rate", rate] if rate else [])]
+        daemon = psutil.Popen([*ROADSCENE, "run", *map(str, options)], cwd=folder, stderr=subprocess.DEVNULL)
+        try:
+            with Subscriber(endpoint) as subscriber:
+                while not subscriber.receive(1):
+                    if daemon.poll() is not None:
+                        raise RoadsceneError("the daemon under test did not start; try `roadscene run`")
+            time.sleep(1)  # past the work of starting
+            before_s = sum(daemon.cpu_times()[:2])
+            time.sleep(over_s)
+            return round((sum(daemon.cpu_times()[:2]) - before_s) * 60 / over_s, 1)
+        finally:
+            daemon.kill()
+            daemon.wait()
+
+
+def _rendered_clip(path: Path) -> Path:
+    size, fps = (1280, 720), 30
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), fps, size)
+    for number in range(int(DRIVE_S * fps)):
+        writer.write(cv2.resize(rendered_drive.render(number / fps), size))
+    writer.release()
+    return path
 
 
 def serve_daemon(model: str, backend: str, cameras: int, endpoint: str, images: Images) -> None:
     """The real daemon, buffer and all, with its state beside the endpoint."""
     state = f"{endpoint.removeprefix('ipc://')}-state"
     settings = DaemonSettings((RENDERED,) * cameras, model, state, endpoint, backend)
-    Daemon(settings, threading.Event(), lambda *_: ((image, 0.0) for image in images())).run()
+
+    def read(*_: object) -> Iterator[TimedFrame]:
+        return (TimedFrame(lambda image=image: image, interval_s=0.0) for image in images())
+
+    Daemon(settings, threading.Event(), read).run()
 
 
 @contextmanager

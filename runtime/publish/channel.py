@@ -6,7 +6,7 @@ from collections import deque
 from ...models.schema import Schema
 from ..capture.camera import Camera, Capture
 from ..capture.problems import Problem
-from ..messages import CameraStatus, Reading
+from ..messages import CameraStatus, Frame, Reading
 from ..settings import SmoothingSettings
 from .publisher import Publisher
 from .smoothing import Smoother
@@ -20,6 +20,8 @@ class Channel:
         self.camera, self.schema, self.publisher = camera, schema, publisher
         self._smoothers = {attribute: Smoother(smoothing) for attribute in schema.attributes}
         self._fault: Problem | None = None
+        rate = camera.own_settings.rate
+        self._interval_ms = round(1000 / rate, 3) if rate else 0.0
         self._seq = self._drops = self._sent_ns = 0
         self._recent: deque[tuple[int, float]] = deque(maxlen=1000)  # when captured, and the latency
 
@@ -41,7 +43,8 @@ class Channel:
 
     def status(self, now_ns: int) -> CameraStatus:
         recent = self._recent.copy()
-        times = [at_ns for at_ns, _ in recent if now_ns - at_ns < _RATE_OVER_S * 1e9]
+        window_ns = max(_RATE_OVER_S * 1e9, 2.5e6 * self._interval_ms)  # long enough for two frames
+        times = [at_ns for at_ns, _ in recent if now_ns - at_ns < window_ns]
         rate = (len(times) - 1) * 1e9 / (times[-1] - times[0]) if len(times) > 1 else 0.0
         ordered = sorted(latency for _, latency in recent)
         percentiles = {f"p{p}": round(ordered[len(ordered) * p // 100], 2) for p in (50, 90, 99) if ordered}
@@ -59,7 +62,22 @@ class Channel:
         self, seq: int, captured_ns: int, model: str, readings: dict[str, Reading], fault: Problem | None
     ) -> float:
         name = self.camera.name
-        latency_ms = self.publisher.frame(name, seq, captured_ns, model, readings, fault.reason if fault else None)
+        latency_ms = (time.monotonic_ns() - captured_ns) / 1e6
+        self.publisher.frame(
+            Frame(
+                run=self.publisher.run,
+                camera=name,
+                seq=seq,
+                captured_ns=captured_ns,
+                time=round(time.time() - latency_ms / 1e3, 6),
+                latency_ms=round(latency_ms, 3),
+                model=model,
+                valid=fault is None,
+                reason=fault.reason if fault else None,
+                interval_ms=0.0 if fault else self._interval_ms,
+                attributes=readings,
+            )
+        )
         if fault and not self._fault:
             self.publisher.event("camera_lost", {"camera": name, "reason": fault.reason, "detail": fault.detail})
         elif self._fault and not fault:

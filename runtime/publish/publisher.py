@@ -8,7 +8,7 @@ from collections import deque
 
 import zmq
 
-from ..messages import Event, Frame, Reading, Status, encode, scenes_of
+from ..messages import Event, Frame, Status, encode, scenes_of
 from .sockets import Curve, bind, open_socket, socket_file
 
 log = logging.getLogger(__name__)
@@ -33,28 +33,12 @@ class Publisher:
         self._wake = wake
         self._events: deque[Event] = deque(maxlen=1000)
 
-    def frame(
-        self, camera: str, seq: int, captured_ns: int, model: str, readings: dict[str, Reading], fault: str | None
-    ) -> float:
-        """Sends the camera's `scene` topics and its `frame` topic. Returns the latency in milliseconds."""
-        latency_ms = (time.monotonic_ns() - captured_ns) / 1e6
-        frame = Frame(
-            run=self.run,
-            camera=camera,
-            seq=seq,
-            captured_ns=captured_ns,
-            time=round(time.time() - latency_ms / 1e3, 6),
-            latency_ms=round(latency_ms, 3),
-            model=model,
-            valid=fault is None,
-            reason=fault,
-            attributes=readings,
-        )
+    def frame(self, frame: Frame) -> None:
+        """Sends the camera's `scene` topics and its `frame` topic."""
         for scene in scenes_of(frame):
-            self.socket.send(encode(f"scene/{camera}/{scene.attribute}", scene))
-        self.socket.send(encode(f"frame/{camera}", frame))
-        self.newest[camera] = frame
-        return latency_ms
+            self.socket.send(encode(f"scene/{frame.camera}/{scene.attribute}", scene))
+        self.socket.send(encode(f"frame/{frame.camera}", frame))
+        self.newest[frame.camera] = frame
 
     def status(self, status: Status) -> None:
         self.socket.send(encode("status", status))

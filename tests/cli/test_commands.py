@@ -44,6 +44,7 @@ def test_bench_times_the_real_daemon(bundle):
     (result,) = report["results"]
     assert result["backend"] == "onnxruntime_cpu (fp32)"
     assert 0 < result["end_to_end"]["median_ms"] <= result["end_to_end"]["p99_ms"]
+    assert result["processor_s_a_minute"] > 0
 
 
 @pytest.mark.parametrize(

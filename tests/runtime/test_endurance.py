@@ -24,7 +24,7 @@ sys.path.insert(0, {tests!r})
 from support import import_table, drive
 from roadscene.runtime.capture import sources
 pictures = drive("red", 997)
-sources.frames = lambda *_: ((time.sleep(0.006), (p, 0.0))[1] for p in itertools.cycle(pictures))
+sources.frames = lambda *_: (sources.TimedFrame(lambda p=p: p, 0.006) for p in itertools.cycle(pictures))
 """
 
 

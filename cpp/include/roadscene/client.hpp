@@ -37,6 +37,7 @@ struct Scene {
     std::string run, camera, attribute, model;
     std::int64_t seq = 0, captured_ns = 0;
     double time = 0, latency_ms = 0;
+    double interval_ms = 0;  // between this camera's messages, where it has a rate
     bool valid = false;
     std::optional<std::string> reason;  // why it is not valid
     std::optional<std::string> label;   // none when unsure or not valid
@@ -113,6 +114,7 @@ inline void from_json(const nlohmann::json& json, Scene& scene) {
     json.at("captured_ns").get_to(scene.captured_ns);
     json.at("time").get_to(scene.time);
     json.at("latency_ms").get_to(scene.latency_ms);
+    scene.interval_ms = json.value("interval_ms", 0.0);
     json.at("valid").get_to(scene.valid);
     scene.reason = detail::nullable<std::string>(json.at("reason"));
     scene.label = detail::nullable<std::string>(json.at("label"));
@@ -150,14 +152,18 @@ public:
     }
 
     // The newest message if it is fresh, or else the next fresh one to come within `wait`. None means stale.
-    std::optional<Scene> latest(const std::string& attribute, Seconds max_age = Seconds(0.5),
+    // By default a message is fresh for half a second, plus the interval of a camera that has a rate.
+    std::optional<Scene> latest(const std::string& attribute, std::optional<Seconds> max_age = {},
                                 const std::string& camera = "front", Seconds wait = Seconds(0.5)) {
         const auto deadline = std::chrono::steady_clock::now() + wait;
         for (;;) {
             while (receive(Seconds(0))) {
             }
             const auto found = newest_.find({camera, attribute});
-            if (found != newest_.end() && age(found->second) <= max_age) return found->second;
+            if (found != newest_.end()) {
+                const Scene& scene = found->second;
+                if (age(scene) <= max_age.value_or(Seconds(0.5 + scene.interval_ms / 1000))) return scene;
+            }
             const Seconds left = deadline - std::chrono::steady_clock::now();
             if (left <= Seconds(0)) return std::nullopt;
             receive(left);

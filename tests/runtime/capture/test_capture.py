@@ -1,5 +1,7 @@
 """The parts of reading a camera that need no camera."""
 
+import time
+
 import cv2
 import msgspec
 import numpy as np
@@ -13,8 +15,10 @@ from roadscene.data.images import from_png
 from roadscene.models.prepare import prepare
 from roadscene.runtime.capture.backlog import Backlog
 from roadscene.runtime.capture.mount import Mount
+from roadscene.runtime.capture.pace import Pace
 from roadscene.runtime.capture.sources import Source, parse_sources
 from roadscene.runtime.capture.stream import Stream
+from roadscene.runtime.client import Subscriber
 from roadscene.runtime.settings import MountSettings
 from roadscene.runtime.state import State
 
@@ -120,3 +124,47 @@ def test_a_usb_camera_is_asked_for_mjpg(source, monkeypatch):
     monkeypatch.setattr(cv2, "VideoCapture", Capture)
     Stream(source, one_thread=True)
     assert calls == [cv2.CAP_V4L2, (cv2.CAP_PROP_FOURCC, int.from_bytes(b"MJPG", "little"))]
+
+
+@given(st.floats(0.1, 40), st.floats(5, 60), st.integers(0, 2**32))
+def test_a_rate_is_never_exceeded_and_is_reached_where_the_camera_allows(rate, fps, seed):
+    pace, jitter, taken = Pace(rate), np.random.default_rng(seed), 0
+    for now_s in np.sort((np.arange(int(60 * fps)) + jitter.uniform(0, 0.2, int(60 * fps))) / fps):
+        if pace.is_due(now_s):
+            pace.taken(now_s)
+            taken += 1
+    assert taken <= 60 * rate + 1
+    assert taken >= 60 * rate - 1 or rate > fps / 3
+
+
+def test_a_frame_that_the_rate_leaves_out_is_neither_converted_nor_a_drop(start, clip):
+    prelude = f"""
+import cv2
+class Counting:
+    def __init__(self, *how): self.capture = real(*how)
+    def __getattr__(self, name):
+        if name == "retrieve": print(name, file=open("{start.folder}/calls", "a"))
+        return getattr(self.capture, name)
+real, cv2.VideoCapture = cv2.VideoCapture, Counting
+"""
+    config = "cameras.rear.rate = 10"
+    messages = start(clip, f"rear={clip}", options=["--rate", "2"], config=config, prelude=prelude).to_the_end()
+    front, rear = ([m for m in messages if m["camera"] == camera and m["valid"]] for camera in ("front", "rear"))
+    assert [m["seq"] for m in front] == [1, 2, 3] and 12 <= rear[-1]["seq"] <= 16
+    assert (front[0]["interval_ms"], rear[0]["interval_ms"]) == (500, 100)
+    opened_to_check = 2
+    assert (start.folder / "calls").read_text().count("retrieve") == opened_to_check + 3 + rear[-1]["seq"]
+
+
+def test_at_a_low_rate_a_live_camera_stays_valid_and_fresh_and_its_faults_still_show(start, camera):
+    daemon = start(camera.url, options=["--rate", "0.5"]).ready()
+    with Subscriber(daemon.endpoint) as subscriber:
+        daemon.frames.first(lambda m: m["valid"])
+        assert all(daemon.frames.receive()["valid"] for _ in range(2))
+        time.sleep(1)
+        assert subscriber.latest("road", wait_s=0).label == "red"
+        assert subscriber.latest("road", max_age_s=0.5, wait_s=0) is None
+    for mode, reason in (("frozen", "frozen"), ("silent", "no_signal")):
+        camera.mode = mode
+        daemon.frames.first(lambda m, reason=reason: m["reason"] == reason)
+    assert daemon.control.status().cameras["front"].drops == 0

@@ -1,0 +1,66 @@
+"""What `auto` and INT8 do on processors with and without VNNI."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from support import drive
+
+from roadscene.engines import backend, cache, choice, timing
+from roadscene.engines.graph import Linear
+from roadscene.engines.quantise import quantise
+from roadscene.export.bundle import measure_ranges, with_int8, write_bundle
+from roadscene.models.manifest import ModelFolder
+from roadscene.models.prepare import prepare
+
+FRAMES = np.stack([prepare(drive(road, 1)[0], 64) for road in ("red", "green", "blue")])
+
+
+@pytest.fixture(scope="module")
+def qualified(checkpoint, tmp_path_factory):
+    bundle = write_bundle(ModelFolder(checkpoint), tmp_path_factory.mktemp("qualified"))
+    return with_int8(bundle, measure_ranges(bundle, FRAMES), {"openvino": 0.01, "onnxruntime_cpu": 0.02})
+
+
+@given(st.integers(0, 2**32), st.sampled_from([2, 16, 96]), st.booleans())
+def test_no_pair_of_int8_products_can_overflow_sixteen_bits(seed, inputs, centred):
+    random = np.random.default_rng(seed)
+    layer = Linear("any", random.standard_t(2, (inputs, 8)).astype(np.float32), np.zeros(8, np.float32))
+    ranges = np.stack([-random.random(inputs), random.random(inputs), np.zeros(inputs)])
+    pairs = quantise(layer, ranges, centred, bound_pairs=True).weight.astype(int).reshape(-1, 2, 8)
+    assert 255 * pairs.clip(min=0).sum(1).max() < 2**15 and 255 * pairs.clip(max=0).sum(1).min() >= -(2**15)
+
+
+def test_onnx_runtimes_own_operators_give_what_the_portable_int8_graph_does(qualified):
+    import onnxruntime
+
+    portable = onnxruntime.InferenceSession(qualified.file("trunk.int8.onnx"), providers=["CPUExecutionProvider"])
+    expected = portable.run(None, {"frames": FRAMES})[0]
+    features = backend.Backend("onnxruntime_cpu", qualified).trunk(FRAMES)
+    assert np.linalg.norm(features - expected) / np.linalg.norm(expected) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("lacks_vnni", "expected"), [(False, ("openvino (int8)", "int8")), (True, ("onnxruntime_cpu (int8)", "fp32"))]
+)
+def test_without_timings_auto_goes_by_the_instruction_set(qualified, monkeypatch, lacks_vnni, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(choice, "GPU_NAMES", ())
+    for module in (backend, choice):
+        monkeypatch.setattr(module, "lacks_vnni", lambda: lacks_vnni)
+    assert (
+        str(choice.open_backend("auto", qualified)[0]),
+        backend.Backend("openvino", qualified).precision,
+    ) == expected
+
+
+@pytest.mark.parametrize(("others_s", "is_kept"), [(0, True), (100, False)])
+def test_timings_from_a_busy_machine_are_not_kept(qualified, monkeypatch, others_s, is_kept):
+    qualified = ModelFolder(qualified.path)
+    qualified.manifest = replace(qualified.manifest, int8_loss={"openvino": 0.1 + others_s})  # a key of its own
+    monkeypatch.setattr(timing, "_others_processor_s", itertools.count(step=others_s).__next__)
+    timing.rank_backends(qualified)
+    assert (cache.recall(*choice.timings_key(qualified)) is not None) == is_kept
