@@ -79,7 +79,7 @@ def peer_names(data: Path | None) -> list[str]:
 
 
 def accuracy(data: Path | None) -> None:
-    """Every row on BDD100K's test split, from the same prepared frames. It also makes the peers' files."""
+    """On BDD100K's test split, from the same prepared frames. trained_swin_b.py scores FP32, which all rows share."""
     if data is None:
         return
     bundle, test = swin_b(data), bdd_split(data, "test")
@@ -90,10 +90,12 @@ def accuracy(data: Path | None) -> None:
         rig.record(f"{RESULTS}-accuracy", name, accuracies(bundle.schema, outputs, labels))
 
     for name, (_, _, model) in our_rows(data).items():
-        score(name, lambda frame, model=model: model(frame[None]))
+        if not name.endswith("(fp32)"):
+            score(name, lambda frame, model=model: model(frame[None]))
     for name in peer_names(data):
-        model = peers.peers()[name](bundle.path, data, 1)
-        score(name, lambda frame, model=model: model(peers.normalised([frame])))
+        if not name.endswith("(fp32)"):
+            model = peers.peers()[name](bundle.path, data, 1)
+            score(name, lambda frame, model=model: model(peers.normalised([frame])))
 
 
 def side_by_side(data: Path | None) -> None:

@@ -186,7 +186,8 @@ def speed_avx2() -> Rows:
 def beside_peers(instructions: str) -> Rows:
     """A peer is of equal accuracy if it meets the limit that our own INT8 must."""
     times, scores = rig.results("speed", instructions), rig.results("speed-accuracy", instructions)
-    exact = scores["roadscene, openvino (fp32)"]
+    exact = rig.results("trained_swin_b")["FP32"]["accuracy"]
+    scores |= {name: exact for name in times if name.endswith("(fp32)")}
     losses = {name: 100 * max(exact[attribute] - scores[name][attribute] for attribute in BDD) for name in times}
     medians = {name: result["end_to_end"]["median_ms"] for name, result in times.items()}
     equals = [name for name in times if not name.startswith("roadscene") and losses[name] <= MAX_INT8_LOSS]

@@ -7,6 +7,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -103,7 +104,7 @@ class RoundedGraph:
         return type(name, (OpRun,), {"op_domain": "", "_run": run})
 
 
-def precisions(data: Path) -> None:
+def precision(data: Path, in_fp16: bool) -> None:
     bundle, test = trained_bundle(data), bdd_split(data, "test")
     frames, labels = prepared(test), label_matrix(test, bundle.schema)
 
@@ -125,11 +126,13 @@ def precisions(data: Path) -> None:
 
     exact = on_backend("openvino", "fp32")
     record("FP32", exact)
-    for name, title in (("openvino", "INT8, OpenVINO"), ("onnxruntime_cpu", "INT8, ONNX Runtime")):
-        record(title, on_backend(name, "int8"), loss_on_validation=bundle.manifest.int8_loss.get(name))
-    trunk, tip = (RoundedGraph(Part(bundle, part, "fp16", 1).half_graph()) for part in ("trunk", "tip"))
-    probs = probabilities(lambda batch: tip(trunk(batch)))
-    record("FP16, simulated", probs, largest_value=max(trunk.largest, tip.largest))
+    if in_fp16:
+        trunk, tip = (RoundedGraph(Part(bundle, part, "fp16", 1).half_graph()) for part in ("trunk", "tip"))
+        probs = probabilities(lambda batch: tip(trunk(batch)))
+        record("FP16, simulated", probs, largest_value=max(trunk.largest, tip.largest))
+    else:
+        for name, title in (("openvino", "INT8, OpenVINO"), ("onnxruntime_cpu", "INT8, ONNX Runtime")):
+            record(title, on_backend(name, "int8"), loss_on_validation=bundle.manifest.int8_loss.get(name))
 
 
 def over_rtsp(data: Path) -> None:
@@ -160,7 +163,13 @@ def over_rtsp(data: Path) -> None:
     rig.record("trained_swin_b", f"RTSP, Python {sys.version_info.major}.{sys.version_info.minor}", figures)
 
 
-PARTS = {"transformers": against_transformers, "bundle": trained_bundle, "precisions": precisions, "rtsp": over_rtsp}
+PARTS = {
+    "transformers": against_transformers,
+    "bundle": trained_bundle,
+    "int8": partial(precision, in_fp16=False),
+    "fp16": partial(precision, in_fp16=True),
+    "rtsp": over_rtsp,
+}
 
 if __name__ == "__main__":
     arguments = rig.arguments(__doc__, PARTS)

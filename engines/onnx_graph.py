@@ -11,7 +11,7 @@ from ..models.manifest import Architecture
 from ..models.schema import Schema
 from . import graph
 from .graph import PATCH, PIXEL_CENTRE, Linear, Weights
-from .quantise import BOUND_PAIRS, Quantised, quantise
+from .quantise import Quantised, quantise
 
 OPSET = 17
 IR_VERSION = 8  # the oldest that has this opset, so that JetPack's libraries read it
@@ -55,6 +55,7 @@ class OnnxOps:
     """Writes one graph."""
 
     other_domains: tuple[str, ...] = ()  # of operators beyond ONNX's own
+    bound_pairs = False  # the portable graph is for processors whose INT8 sums cannot overflow
 
     def __init__(self, *, half: bool = False, ranges: Weights | None = None, layer_norm_operator: bool = True) -> None:
         """The layers that `ranges` names are in INT8."""
@@ -144,7 +145,7 @@ class OnnxOps:
         """x @ weight + bias, with the outputs in equal parts."""
         int8 = None
         if layer.name in self.ranges:
-            int8 = quantise(layer, self.ranges[layer.name], centred=norm, bound_pairs=BOUND_PAIRS in self.ranges)
+            int8 = quantise(layer, self.ranges[layer.name], centred=norm, bound_pairs=self.bound_pairs)
         if norm:
             scale = int8.smoothing if int8 else np.ones(x.channels, np.float32)
             x = self.norm(x, scale, int8.shift if int8 else np.zeros_like(scale))

@@ -29,7 +29,9 @@ class OnnxRuntimeCpu:
         graph: Path | bytes = part.model.file(part.graph_file)
         if part.name == "trunk" and part.precision == "int8":
             ranges = load_file(part.model.file(files.RANGES))
-            graph = cached(lambda: _fused_int8_graph(part, ranges), "onnx runtime int8", part.key)
+            graph = cached(
+                lambda: _fused_int8_graph(part, ranges), "onnx runtime int8", part.key, BOUND_PAIRS in ranges
+            )
             if lacks_vnni() and BOUND_PAIRS not in ranges:
                 options.add_session_config_entry("session.x64quantprecision", "1")  # slower, and cannot overflow
         session = _session(graph, options, "CPUExecutionProvider", {})
@@ -85,7 +87,7 @@ def _fused_int8_graph(part: Part, ranges: dict[str, np.ndarray]) -> bytes:
     from .onnx_graph import trunk_graph
     from .onnx_runtime_graph import OnnxRuntimeOps
 
-    return trunk_graph(part.weights(), part.model.architecture, OnnxRuntimeOps(ranges=ranges)).SerializeToString()
+    return trunk_graph(part.weights(), part.model.architecture, OnnxRuntimeOps(ranges)).SerializeToString()
 
 
 def _session(graph: Path | bytes, options: Any, provider: str, provider_options: dict[str, str]) -> Any:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .graph import Linear
+from .graph import Linear, Weights
 from .onnx_graph import OnnxOps, Value
-from .quantise import Quantised
+from .quantise import BOUND_PAIRS, Quantised
 
 _DOMAIN = "com.microsoft"
 
@@ -13,6 +13,10 @@ class OnnxRuntimeOps(OnnxOps):
     """For a batch of one."""
 
     other_domains = (_DOMAIN,)
+
+    def __init__(self, ranges: Weights) -> None:
+        super().__init__(ranges=ranges)
+        self.bound_pairs = BOUND_PAIRS in ranges
 
     def attend(self, x: Value, qkv: Linear, bias: np.ndarray) -> Value:
         _, heads, run, _ = bias.shape

@@ -6,7 +6,7 @@ import numpy as np
 
 from .graph import Linear
 
-BOUND_PAIRS = "bound_pairs"  # an entry among a model's ranges: it was qualified with that rounding
+BOUND_PAIRS = "bound_pairs"  # an entry among a model's ranges: ONNX Runtime was qualified with that rounding
 
 _LARGEST_PAIR = 127  # rounding may add one, and 128 x 255 still fits 16 bits
 _SMOOTHING = 0.8  # how much of the activations' imbalance moves into the weights

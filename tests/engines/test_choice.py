@@ -7,11 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from safetensors.numpy import load_file
 from support import drive
 
 from roadscene.engines import backend, cache, choice, timing
 from roadscene.engines.graph import Linear
-from roadscene.engines.quantise import quantise
+from roadscene.engines.onnx_graph import trunk_graph
+from roadscene.engines.onnx_runtime_graph import OnnxRuntimeOps
+from roadscene.engines.quantise import BOUND_PAIRS, quantise
 from roadscene.export.bundle import measure_ranges, with_int8, write_bundle
 from roadscene.models.manifest import ModelFolder
 from roadscene.models.prepare import prepare
@@ -37,9 +40,15 @@ def test_no_pair_of_int8_products_can_overflow_sixteen_bits(seed, inputs, centre
 def test_onnx_runtimes_own_operators_give_what_the_portable_int8_graph_does(qualified):
     import onnxruntime
 
-    portable = onnxruntime.InferenceSession(qualified.file("trunk.int8.onnx"), providers=["CPUExecutionProvider"])
-    expected = portable.run(None, {"frames": FRAMES})[0]
-    features = backend.Backend("onnxruntime_cpu", qualified).trunk(FRAMES)
+    ranges = load_file(qualified.file("ranges.safetensors"))
+    del ranges[BOUND_PAIRS]
+    graph = trunk_graph(load_file(qualified.file("trunk.safetensors")), qualified.architecture, OnnxRuntimeOps(ranges))
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    expected, features = (
+        onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, {"frames": FRAMES[:1]})[0]
+        for source in (qualified.file("trunk.int8.onnx"), graph.SerializeToString())
+    )
     assert np.linalg.norm(features - expected) / np.linalg.norm(expected) < 0.02
 
 
