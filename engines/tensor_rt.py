@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .cache import recall, remember
-from .engine import Part
+from .engine import Part, UnavailableError
 from .runner import Cuda, DeviceArray, Runner
 from .tensorrt_engine import build_engine, checked, logger, takes_layer_norm
 
@@ -20,6 +20,9 @@ class TensorRt:
     def __init__(self, package: str) -> None:
         self.cuda = Cuda()
         self.trt: Any = importlib.import_module(package)
+        target = "SM{}{}".format(*self.cuda.capability)
+        if package == "tensorrt_rtx" and not hasattr(self.trt.ComputeCapability, target):  # as on Jetsons and H100s
+            raise UnavailableError(f"TensorRT for RTX does not support this GPU ({target})")
         self.machine = (package, self.trt.__version__, self.cuda.name, *self.cuda.capability)
         self.runtime = checked(self.trt.Runtime(logger(self.trt)), "start its runtime")
 

@@ -127,9 +127,8 @@ class Database:
                 sequences = self.execute("SELECT name, seq FROM sqlite_sequence").fetchall()
                 (frames,) = self.execute("SELECT count(*) FROM frames").fetchone()
             self.close()
-            for pattern in (f"{self.path.name}*", f"{PARTIAL}*{self.path.suffix}*"):
-                for file in self.path.parent.glob(pattern):
-                    file.unlink()
+            for file in self.path.parent.glob(f"{self.path.name}*"):
+                file.unlink()
             with self._replacement() as new:
                 new.executemany("INSERT INTO sqlite_sequence VALUES (?, ?)", sequences)
         return frames
@@ -165,12 +164,12 @@ class Database:
         self.close()
         if self.identity is None:
             self._create()
-        self._local.identity = self.identity
+        identity = self._local.identity = self.identity
         connection = self._open()
-        if self._local.identity != self.identity:  # replaced just then
+        if identity != self.identity:  # replaced just then
             connection.close()
             return self._connection()
-        self._local.connection = connection
+        self._local.__dict__.update(connection=connection, identity=identity)
         return connection
 
     def _open(self) -> sqlite3.Connection:
@@ -205,6 +204,7 @@ class Database:
     @contextmanager
     def _replacement(self) -> Iterator[sqlite3.Connection]:
         """A new file with empty tables, to fill. It takes the buffer's name when the block ends well."""
+        self._remove_unfinished_copies()
         with atomic(self.path) as partial:
             partial.touch(0o600)
             give_to_folders_owner(partial)
@@ -225,6 +225,7 @@ class Database:
         with self.no_writer():
             if self.identity != damaged_identity:  # another thread or process was first
                 return
+            self._remove_unfinished_copies()
             needed = self.path.stat().st_size + 2 * JOURNAL_BYTES
             if shutil.disk_usage(self.path.parent).free < needed:
                 raise RoadsceneError(
@@ -246,6 +247,11 @@ class Database:
             while self._raw_descriptors:
                 os.close(self._raw_descriptors.pop())
         self.on_salvage(report)
+
+    def _remove_unfinished_copies(self) -> None:
+        """A power cut during a salvage leaves one."""
+        for file in self.path.parent.glob(f"{PARTIAL}*{self.path.suffix}*"):
+            file.unlink()
 
     def _keep_a_copy(self) -> Path:
         names = (Path(f"{self.path}.damaged-{number}") for number in count(1))

@@ -114,7 +114,8 @@ class Recorder:
             candidates = [self._candidates.pop(camera) for camera in list(self._candidates)]
             newest = [self._newest.pop(camera) for camera in list(self._newest)]
             may_stand_still = newest and any(sighting.goes_on for sighting in self._sightings.values())
-            if candidates or may_stand_still:
+            has_failed = "buffer" in self.troubles.current  # then only a frame that is stored shows that it has mended
+            if candidates or (may_stand_still and not has_failed):
                 with self.troubles.watching("buffer"):
                     self._record(candidates, newest)
 

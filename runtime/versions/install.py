@@ -44,7 +44,8 @@ def resume(line: Line, original: str, announce: Announce) -> Line:
 
 def tidy(line: Line, announce: Announce) -> None:
     """Once the daemon runs on this line: clears what a power cut left half-written, and retires old lines."""
-    for leftover in line.path.glob(f"{PARTIAL}*"):
+    state_folder = line.path.parents[1]
+    for leftover in (*line.path.glob(f"{PARTIAL}*"), *state_folder.glob(f"{PARTIAL}*.json")):
         remove(leftover)
     others = [other for other in lines_in(line.path.parent) if other.id != line.id and other.factory_path.exists()]
     for other in others[WHOLE_LINES - 1 :]:

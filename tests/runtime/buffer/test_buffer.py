@@ -232,6 +232,7 @@ def test_each_damaged_file_that_lost_labels_is_kept_until_a_purge_which_leaves_n
         len(list(folder.glob("*.damaged-*"))) == 2 and buffer.losses().damaged_labelled + buffer.status().labelled == 20
     )
     (folder / "buffer.sqlite.damaged").write_bytes(content)  # as format 1 left it
+    (folder / ".partial-cut.sqlite").write_bytes(content)  # as a power cut leaves a salvage
     buffer.db.close()
     zero_page(buffer.db.path, 1)
     buffer.purge()
