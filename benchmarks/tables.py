@@ -196,7 +196,7 @@ def beside_peers(instructions: str) -> Rows:
     for name in sorted(times, key=medians.get):
         milliseconds = (medians[name], times[name]["end_to_end"]["p99_ms"], times[name]["model_only"]["median_ms"])
         accuracy = points(mean(scores[name].values()))
-        loss = f"{max(losses[name], 0):.1f}"
+        loss = f"{max(losses[name], 0):.2f}"
         yield [name, *(f"{ms:.1f}" for ms in milliseconds), *accuracy, loss, f"{best_peer_ms / medians[name]:.2f}x"]
 
 
@@ -308,10 +308,15 @@ def endurance() -> Rows:
 
 @table
 def precisions() -> Rows:
-    found = rig.results("trained_swin_b")
-    yield ["", *BDD, "Answers that are FP32's"]
-    for name in ("FP32", "FP16, simulated", "INT8, OpenVINO", "INT8, ONNX Runtime"):
-        yield [name, *points(*(found[name]["accuracy"][attribute] for attribute in BDD), found[name]["same answers"])]
+    floats, int8 = rig.results("trained_swin_b"), rig.results("speed-accuracy")
+    yield ["", *BDD]
+    for name, scores in (
+        ("FP32", floats["FP32"]["accuracy"]),
+        ("FP16, simulated", floats["FP16, simulated"]["accuracy"]),
+        ("INT8, OpenVINO", int8["roadscene, openvino (int8)"]),
+        ("INT8, ONNX Runtime", int8["roadscene, onnxruntime_cpu (int8)"]),
+    ):
+        yield [name, *points(*(scores[attribute] for attribute in BDD))]
 
 
 def markdown(match: re.Match[str]) -> str:

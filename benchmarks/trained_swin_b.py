@@ -1,4 +1,4 @@
-"""Microsoft's trained Swin-B: against transformers' own output, in FP32, FP16 and INT8, and on a clip over RTSP."""
+"""Microsoft's trained Swin-B: against transformers' own output, in FP32 and FP16, and on a clip over RTSP."""
 
 import random
 import statistics
@@ -7,7 +7,6 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,8 +33,6 @@ TRAINING_IMAGES = 2000
 CALIBRATION_IMAGES = 200
 COMPARED_IMAGES = 16
 LISTEN_S = 7  # the clip lasts nine
-
-Model = Callable[[np.ndarray], np.ndarray]  # prepared frames to probabilities
 
 
 def bdd_split(data: Path, name: str) -> list[Example]:
@@ -104,35 +101,27 @@ class RoundedGraph:
         return type(name, (OpRun,), {"op_domain": "", "_run": run})
 
 
-def precision(data: Path, in_fp16: bool) -> None:
+def in_fp16(data: Path) -> None:
+    """Beside FP32, on the test split. speed.py scores INT8 there."""
     bundle, test = trained_bundle(data), bdd_split(data, "test")
     frames, labels = prepared(test), label_matrix(test, bundle.schema)
+    fp32 = Backend("openvino", bundle, precision="fp32").load_tip(bundle)
+    trunk, tip = (RoundedGraph(Part(bundle, part, "fp16", 1).half_graph()) for part in ("trunk", "tip"))
+    exact = fp32.probabilities(frames)
+    rounded = np.concatenate([tip(trunk(frames[start : start + 5])) for start in range(0, len(frames), 5)])
 
-    def probabilities(model: Model) -> np.ndarray:
-        return np.concatenate([model(frames[start : start + 5]) for start in range(0, len(frames), 5)])
-
-    def on_backend(name: str, precision: str) -> np.ndarray:
-        backend = Backend(name, bundle, precision=precision)
-        return probabilities(backend.load_tip(bundle).probabilities)
-
-    def record(name: str, probs: np.ndarray, **more: object) -> None:
+    def figures(probs: np.ndarray) -> dict[str, object]:
         same = [probs[:, own].argmax(1) == exact[:, own].argmax(1) for own in bundle.schema.columns.values()]
-        figures = {
+        return {
             "accuracy": accuracies(bundle.schema, probs, labels),
             "same answers": float(np.mean(same)),
             "largest change in probability": float(np.abs(probs - exact).max()),
         }
-        rig.record("trained_swin_b", name, figures | more)
 
-    exact = on_backend("openvino", "fp32")
-    record("FP32", exact)
-    if in_fp16:
-        trunk, tip = (RoundedGraph(Part(bundle, part, "fp16", 1).half_graph()) for part in ("trunk", "tip"))
-        probs = probabilities(lambda batch: tip(trunk(batch)))
-        record("FP16, simulated", probs, largest_value=max(trunk.largest, tip.largest))
-    else:
-        for name, title in (("openvino", "INT8, OpenVINO"), ("onnxruntime_cpu", "INT8, ONNX Runtime")):
-            record(title, on_backend(name, "int8"), loss_on_validation=bundle.manifest.int8_loss.get(name))
+    rig.record("trained_swin_b", "FP32", figures(exact))
+    rig.record(
+        "trained_swin_b", "FP16, simulated", figures(rounded) | {"largest_value": max(trunk.largest, tip.largest)}
+    )
 
 
 def over_rtsp(data: Path) -> None:
@@ -163,13 +152,7 @@ def over_rtsp(data: Path) -> None:
     rig.record("trained_swin_b", f"RTSP, Python {sys.version_info.major}.{sys.version_info.minor}", figures)
 
 
-PARTS = {
-    "transformers": against_transformers,
-    "bundle": trained_bundle,
-    "int8": partial(precision, in_fp16=False),
-    "fp16": partial(precision, in_fp16=True),
-    "rtsp": over_rtsp,
-}
+PARTS = {"transformers": against_transformers, "bundle": trained_bundle, "fp16": in_fp16, "rtsp": over_rtsp}
 
 if __name__ == "__main__":
     arguments = rig.arguments(__doc__, PARTS)
