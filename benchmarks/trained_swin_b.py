@@ -119,9 +119,8 @@ def in_fp16(data: Path) -> None:
         }
 
     rig.record("trained_swin_b", "FP32", figures(exact))
-    rig.record(
-        "trained_swin_b", "FP16, simulated", figures(rounded) | {"largest_value": max(trunk.largest, tip.largest)}
-    )
+    largest = max(trunk.largest, tip.largest)
+    rig.record("trained_swin_b", "FP16, simulated", figures(rounded) | {"largest_value": largest})
 
 
 def over_rtsp(data: Path) -> None:
