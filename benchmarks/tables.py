@@ -175,17 +175,8 @@ def avalanche() -> Rows:
 
 @table
 def speed() -> Rows:
-    return beside_peers("avx512-vnni")
-
-
-@table
-def speed_avx2() -> Rows:
-    return beside_peers("avx2")
-
-
-def beside_peers(instructions: str) -> Rows:
     """A peer is of equal accuracy if it meets the limit that our own INT8 must."""
-    times, scores = rig.results("speed", instructions), rig.results("speed-accuracy", instructions)
+    times, scores = rig.results("speed"), rig.results("speed-accuracy")
     exact = rig.results("trained_swin_b")["FP32"]["accuracy"]
     scores |= {name: exact for name in times if name.endswith("(fp32)")}
     losses = {name: 100 * max(exact[attribute] - scores[name][attribute] for attribute in BDD) for name in times}
@@ -198,6 +189,17 @@ def beside_peers(instructions: str) -> Rows:
         accuracy = points(mean(scores[name].values()))
         loss = f"{max(losses[name], 0):.2f}"
         yield [name, *(f"{ms:.1f}" for ms in milliseconds), *accuracy, loss, f"{best_peer_ms / medians[name]:.2f}x"]
+
+
+@table
+def speed_avx2() -> Rows:
+    times = rig.results("speed", instructions="avx2")
+    medians = {name: result["end_to_end"]["median_ms"] for name, result in times.items()}
+    best_peer_ms = min(ms for name, ms in medians.items() if not name.startswith("roadscene"))
+    yield ["", "Frame to subscriber", "p99", "Against the fastest peer"]
+    for name in sorted(medians, key=medians.get):
+        p99_ms = times[name]["end_to_end"]["p99_ms"]
+        yield [name, f"{medians[name]:.1f}", f"{p99_ms:.1f}", f"{best_peer_ms / medians[name]:.2f}x"]
 
 
 @table
