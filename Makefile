@@ -2,7 +2,9 @@
 EXTRA ?= cpu
 PYTHON ?= python3
 
-.PHONY: install demo test lint cpp
+PYTEST = .venv/bin/pytest --numprocesses logical --maxprocesses 4
+
+.PHONY: install demo test test-cameras lint cpp
 
 install: .venv/$(EXTRA)
 
@@ -10,7 +12,11 @@ demo: install
 	.venv/bin/roadscene demo
 
 test: .venv/$(EXTRA),dev
-	.venv/bin/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+	$(PYTEST) --dist loadfile -m 'not gstreamer'
+
+# Against a real RTSP server and the system's GStreamer, which .ci/run installs.
+test-cameras: .venv/$(EXTRA),dev
+	$(PYTEST) -m gstreamer
 
 lint: .venv/$(EXTRA),dev
 	.venv/bin/ruff check .
