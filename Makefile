@@ -2,7 +2,7 @@
 EXTRA ?= cpu
 PYTHON ?= python3
 
-PYTEST = .venv/bin/pytest --numprocesses logical --maxprocesses 4
+PYTEST = .venv/bin/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
 .PHONY: install demo test test-cameras lint cpp
 
@@ -12,7 +12,7 @@ demo: install
 	.venv/bin/roadscene demo
 
 test: .venv/$(EXTRA),dev
-	$(PYTEST) --dist loadfile -m 'not gstreamer'
+	$(PYTEST) -m 'not gstreamer'
 
 # Against a real RTSP server and the system's GStreamer, which .ci/run installs.
 test-cameras: .venv/$(EXTRA),dev
