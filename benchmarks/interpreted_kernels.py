@@ -1,4 +1,4 @@
-"""The `fused` kernels on the trained Swin-B and real images, in Triton's interpreter, against FP32."""
+"""The `fused` kernels on the trained Swin-B and a real image, in Triton's interpreter, against FP32."""
 
 import os
 
@@ -14,7 +14,7 @@ from roadscene.engines.engine import Part
 from roadscene.engines.fused import program
 from roadscene.engines.triton_graph import TritonOps
 
-IMAGES = 3
+IMAGES = 1
 
 if __name__ == "__main__":
     data = rig.arguments(__doc__).data

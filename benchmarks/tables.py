@@ -192,17 +192,6 @@ def speed() -> Rows:
 
 
 @table
-def speed_avx2() -> Rows:
-    times = rig.results("speed", instructions="avx2")
-    medians = {name: result["end_to_end"]["median_ms"] for name, result in times.items()}
-    best_peer_ms = min(ms for name, ms in medians.items() if not name.startswith("roadscene"))
-    yield ["", "Frame to subscriber", "p99", "Against the fastest peer"]
-    for name in sorted(medians, key=medians.get):
-        p99_ms = times[name]["end_to_end"]["p99_ms"]
-        yield [name, f"{medians[name]:.1f}", f"{p99_ms:.1f}", f"{best_peer_ms / medians[name]:.2f}x"]
-
-
-@table
 def drive_cost() -> Rows:
     yield ["Clip", "Frames", "Processor seconds a minute, every frame", "At 2 Hz", "Share", "Labels that agree, %"]
     for clip, found in rig.results("drive_cost").items():
