@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from roadscene.data.examples import Example, label_matrix, read_for
 from roadscene.data.tables import write_table
+from roadscene.engines import cpu
 from roadscene.export.on_demand import ROADSCENE
 from roadscene.models.manifest import ModelFolder
 
@@ -84,9 +85,7 @@ def made(name: str, *command: object) -> Path:
 
 def instruction_set() -> str:
     """As libraries see it, so that without_vnni.c counts. Speeds compare only within one."""
-    import cv2
-
-    features = {cv2.getHardwareFeatureName(number) for number in range(1, 200) if cv2.checkHardwareSupport(number)}
+    features = cpu.features()
     for feature, name in (
         ("AVX512VNNI", "avx512-vnni"),
         ("AVX_VNNI", "avx2-vnni"),

@@ -1,12 +1,12 @@
 """`label`, `update`, `status`, `history` and `rollback`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 from typer import Argument, Option
 
 from ..core.errors import RoadsceneError
+from ..core.settings import from_options
 from ..data.trials import Trial
 from ..runtime.messages import LONGEST_SPAN_S, CameraStatus, LabelRequest, Losses, Outcome, WithdrawRequest
 from .options import Json, State, open_state
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from ..runtime.control.commands import Commands
 
 _HOW_TO_LABEL = "write it like `label weather=rainy --last 30s`, or `label --withdraw ID`"
-
-R = TypeVar("R")
 
 
 def label(
@@ -37,7 +35,7 @@ def label(
     withdrawing = withdraw or withdraw_batch or withdraw_origin
     if withdrawing and not labels:
         fields = {"ids": withdraw or [], "batches": withdraw_batch or [], "origins": withdraw_origin or []}
-        done = _commands(state).withdraw(_request(WithdrawRequest, fields))
+        done = _commands(state).withdraw(from_options(WithdrawRequest, fields))
         summary = f"withdrawn from {done.frames} frames"
     elif labels and last and not withdrawing:
         request = _label_request(labels, last, camera, origin)
@@ -110,15 +108,7 @@ def _label_request(labels: list[str], last: str, camera: str | None, origin: str
             raise RoadsceneError(_HOW_TO_LABEL)
         classes[attribute] = None if name == CANNOT_TELL else name
     last_s = min(seconds_in(last), LONGEST_SPAN_S)
-    return _request(LabelRequest, {"labels": classes, "origin": origin, "camera": camera, "last_s": last_s})
-
-
-def _request(kind: type[R], fields: dict[str, Any]) -> R:
-    """With the checks that the daemon would make, since it may be stopped."""
-    try:
-        return msgspec.convert(fields, kind)
-    except msgspec.ValidationError as error:
-        raise RoadsceneError(f"bad option: {str(error).replace('$.', '')}") from error
+    return from_options(LabelRequest, {"labels": classes, "origin": origin, "camera": camera, "last_s": last_s})
 
 
 def _commands(state: Path | None) -> "Commands":

@@ -22,6 +22,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
 
 
 S = TypeVar("S", bound=Settings)
+T = TypeVar("T")
 
 
 def load_settings(kind: type[S], path: Path | None) -> S:
@@ -40,8 +41,13 @@ def load_settings(kind: type[S], path: Path | None) -> S:
 def overridden(settings: S, **flags: Any) -> S:
     """Flags that were given win over the file, and meet the same checks."""
     given = {key: value for key, value in flags.items() if value is not None}
+    return from_options(type(settings), msgspec.to_builtins(settings) | given)
+
+
+def from_options(kind: type[T], options: dict[str, Any]) -> T:
+    """A struct from what was typed on the command line, with all of the struct's checks."""
     try:
-        return msgspec.convert(msgspec.to_builtins(settings) | given, type(settings))
+        return msgspec.convert(options, kind)
     except msgspec.ValidationError as error:
         raise RoadsceneError(f"bad option: {str(error).replace('$.', '')}") from error
 
