@@ -21,6 +21,10 @@ def refuse_if_any(problems: Sequence[str]) -> None:
 
 
 def how_to_install(module: str | None) -> str:
+    if module in ("transformers", "sentencepiece"):
+        return "install roadscene with its `teacher` extra"
+    if module == "ray":
+        return "install roadscene with its `ray` extra"
     on_jetson = "run scripts/install_jetson.py"
     if module in ("torch", "torchvision"):
         on_jetson = "install NVIDIA's builds of torch and torchvision"

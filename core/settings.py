@@ -25,16 +25,25 @@ S = TypeVar("S", bound=Settings)
 T = TypeVar("T")
 
 
-def load_settings(kind: type[S], path: Path | None) -> S:
-    if path is None:
-        return kind()
+def read_toml(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise RoadsceneError(f"{path} is over the 1 MiB limit for a config file")
     try:
-        table = msgspec.toml.decode(path.read_text(encoding="utf-8-sig"))
-        _refuse_unknown_keys(table, _keys(kind), path)
-        return msgspec.convert(table, kind)
+        return msgspec.toml.decode(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise RoadsceneError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise RoadsceneError(f"{path}: {error}") from error
+
+
+def load_settings(kind: type[S], path: Path | None) -> S:
+    if path is None:
+        return kind()
+    table = read_toml(path)
+    _refuse_unknown_keys(table, _keys(kind), path)
+    try:
+        return msgspec.convert(table, kind)
+    except (msgspec.ValidationError, ValueError) as error:
         raise RoadsceneError(f"{path}: {str(error).replace('$.', '')}") from error
 
 

@@ -1,6 +1,7 @@
 """Image files, and the folders that hold them."""
 
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import cv2
@@ -19,14 +20,29 @@ def read_image(path: Path) -> np.ndarray:
         if path.stat().st_size > MAX_IMAGE_BYTES:
             raise RoadsceneError(f"{path} is over the 128 MiB limit for an image")
         content = path.read_bytes()
-        image = None if _is_cut_jpeg(content) else cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR)
     except OSError as error:
         raise RoadsceneError(f"cannot read the image {path}: {error.strerror}") from error
+    return decode_image(content, str(path))
+
+
+def decode_image(content: bytes, name: str) -> np.ndarray:
+    flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
+    try:
+        image = None if _is_cut_jpeg(content) else cv2.imdecode(np.frombuffer(content, np.uint8), flags)
     except cv2.error:
         image = None
     if image is None:
-        raise RoadsceneError(f"{path} is damaged, too large or not an image; replace or remove it")
-    return image
+        raise RoadsceneError(f"{name} is damaged, too large or not an image; replace or remove it")
+    if image.dtype not in (np.uint8, np.uint16):
+        raise RoadsceneError(f"{name} holds {image.dtype} values; save it with 8 or 16 bits")
+    return image if image.dtype == np.uint8 else to_eight_bits(image)
+
+
+def to_eight_bits(values: np.ndarray) -> np.ndarray:
+    """Cameras put 10, 12 or 14 bits in 16, and do not say so. The brightest value tells which."""
+    brightest = int(values.max())
+    bits = next(bits for bits in (8, 10, 12, 14, 16) if brightest < 1 << bits)
+    return (values >> (bits - 8)).astype(np.uint8)
 
 
 def to_png(frame: np.ndarray) -> bytes:
@@ -49,13 +65,21 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
-def files_in(folder: Path) -> list[Path]:
-    """Every visible file below a folder, with frame2 before frame10."""
-    found = []
-    for path in sorted(folder.iterdir(), key=_natural_order):
-        if not path.name.startswith((".", "__MACOSX")):
-            found += files_in(path) if path.is_dir() else [path]
-    return found
+def files_in(folder: Path, is_whole: Callable[[Path], bool] = lambda _: False) -> list[Path]:
+    """Every visible file below a folder, with frame2 before frame10. A folder that `is_whole` counts as a file."""
+    visited = set()  # links can lead to one folder again and again
+
+    def below(parent: Path) -> Iterator[Path]:
+        visited.add(parent.resolve())
+        for path in sorted(parent.iterdir(), key=_natural_order):
+            if path.name.startswith((".", "__MACOSX")):
+                continue
+            if not path.is_dir() or is_whole(path):
+                yield path
+            elif path.resolve() not in visited and not folder.resolve().is_relative_to(path.resolve()):
+                yield from below(path)
+
+    return list(below(folder))
 
 
 def images_in(folder: Path) -> list[Path]:

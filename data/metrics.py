@@ -45,6 +45,11 @@ def calibration_error(probs: np.ndarray, truth: np.ndarray) -> float:
     return float(np.abs(gap_by_bin).sum() / len(truth))
 
 
+def macro_f1(guesses: np.ndarray, truth: np.ndarray, classes: np.ndarray) -> float:
+    is_guessed, is_true = guesses[:, None] == classes, truth[:, None] == classes  # [images, classes]
+    return float(np.mean(2 * (is_guessed & is_true).sum(0) / (is_guessed.sum(0) + is_true.sum(0))))
+
+
 def score(schema: Schema, probs: np.ndarray, labels: np.ndarray) -> dict[str, Scores]:
     """Macro averages are over the classes that the labels hold."""
     from sklearn.metrics import roc_auc_score
@@ -56,11 +61,10 @@ def score(schema: Schema, probs: np.ndarray, labels: np.ndarray) -> dict[str, Sc
         np.add.at(confusion, (truth, part.argmax(1)), 1)
         right = confusion.diagonal()[present]
         actual = confusion.sum(1)[present]
-        predicted = confusion.sum(0)[present]
         areas = [roc_auc_score(truth == c, part[:, c]) for c in present] if len(present) > 1 else None
         result[name] = Scores(
             accuracy=float(right.sum() / len(truth)),
-            macro_f1=float(np.mean(2 * right / (actual + predicted))),
+            macro_f1=macro_f1(part.argmax(1), truth, present),
             auroc=float(np.mean(areas)) if areas else None,
             count=len(truth),
             calibration_error=calibration_error(part, truth),

@@ -1,13 +1,16 @@
 """Holding out data by whole groups."""
 
+import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ..core.errors import RoadsceneError
 from ..core.storage import fingerprint
-from .examples import Example, merged, read_examples
+from .examples import Example, free_text_in, merged, read_examples, without_attributes
+
+log = logging.getLogger(__name__)
 
 VALIDATION_SHARE = 0.15
 _NEVER = float("-inf")
@@ -63,10 +66,18 @@ def carved(examples: Sequence[Example]) -> Splits:
     return Splits([e for e in examples if not held[e.group]], [e for e in examples if held[e.group]], [])
 
 
-def training_splits(data: Sequence[Path], *, keep_undefined: bool = False) -> Splits:
-    """The labelled images of all sources. A source without `val` gives up some groups of `train`."""
-    sources = [read_examples(path, keep_undefined=keep_undefined) for path in data]
-    everything = merged(example for source in sources for example in source)
+def training_splits(
+    data: Sequence[Path], *, keep_undefined: bool = False, ignore: Collection[str] = (), known: Collection[str] = ()
+) -> Splits:
+    """The labelled images of all sources. A source without `val` gives up some groups of `train`.
+
+    `known` attributes are never taken for free text.
+    """
+    sources = [read_examples(path, keep_undefined=keep_undefined, ignore=ignore) for path in data]
+    everything = [example for source in sources for example in source]
+    if free_text := [name for name in free_text_in(everything) if name not in known]:
+        log.info("passing over %s: nearly every value differs, so it holds no classes", ", ".join(free_text))
+    everything = merged(without_attributes(everything, free_text))
     examples = [example for example in everything if example.labels and example.split != "test"]
     if data and not examples:
         raise RoadsceneError(f"{', '.join(map(str, data))}: no labelled image outside the test split")

@@ -23,11 +23,11 @@ def read_text(path: Path, limit_bytes: int) -> str:
         raise RoadsceneError(f"{path} is not UTF-8 text (byte {error.start}); save it as CSV UTF-8") from error
 
 
-def read_table(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+def read_table(path: Path, needed_column: str = "path") -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line number, and its cells by canonical column name."""
     lines = read_text(path, MAX_TABLE_BYTES).split("\n")
     try:
-        start, delimiter = _find_header(lines, path)
+        start, delimiter = _find_header(lines, path, needed_column)
         rows = csv.reader((f"{line}\n" for line in lines[start:]), delimiter=delimiter, skipinitialspace=True)
         header = [canonical(cell) for cell in next(rows)]
         if repeated := [name for name in header if name and header.count(name) > 1]:
@@ -55,10 +55,10 @@ def _unescaped(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
 
 
-def _find_header(lines: list[str], path: Path) -> tuple[int, str]:
+def _find_header(lines: list[str], path: Path, column: str) -> tuple[int, str]:
     for number, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if "path" in map(canonical, cells):
+            if column in map(canonical, cells):
                 return number, delimiter
-    raise RoadsceneError(f"{path} has no header with a `path` column in its first {_HEADER_WITHIN_LINES} lines")
+    raise RoadsceneError(f"{path} has no header with a `{column}` column in its first {_HEADER_WITHIN_LINES} lines")

@@ -20,3 +20,9 @@ class Trial(Struct):
     retention: dict[str, Change]  # accuracy on the retention set, against the factory model
     probe_shift: dict[str, float]  # for the attributes that the retention set cannot judge
     objections: list[str]  # none means that it passed
+    retention_f1: dict[str, Change] = {}  # macro F1 on the retention set, over the classes that it can judge
+    harmed: list[str] = []  # the attributes that it was objected to for on old data
+    frames: int = 0  # held-out new frames
+    groups: int = 0  # that those lie in
+    chance: float | None = None  # that its gain on them is luck
+    refuted: list[int] = []  # suspect batches that it could not learn, or not without harm

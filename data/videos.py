@@ -1,51 +1,168 @@
-"""Video files."""
+"""Video files, through FFmpeg's libraries, which say what they could not decode."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Literal
 
-import cv2
 import numpy as np
 
 from ..core.errors import RoadsceneError
+from .timed_frame import Complain, TimedFrame, believable_interval
 
-VIDEO_SUFFIXES = frozenset({".avi", ".h264", ".m4v", ".mjpeg", ".mkv", ".mov", ".mp4", ".mpg", ".ts", ".webm", ".wmv"})
-_SHORTEST_S, _USUAL_S, _LONGEST_S = 1 / 250, 1 / 30, 5.0  # between a recording's frames
+if TYPE_CHECKING:
+    import av
+    from av.container import InputContainer
+
+VIDEO_SUFFIXES = {".264", ".265", ".3gp", ".asf", ".avi", ".flv", ".h264", ".h265", ".hevc", ".m2ts", ".m4v", ".mjpeg"}
+VIDEO_SUFFIXES |= {".mjpg", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".webm", ".wmv"}
+_PLAYLISTS = {"concat", "dash", "hls"}  # formats that would lead FFmpeg to other files
+_INDEXED = {"matroska", "mp4"}
+_LONGEST_GAP_S = 3600  # a longer step in the timestamps is a new clock, and no pause
+_KEY_FRAME_SLACK = 1.05  # at 29.97 fps, a key frame "every second" comes a little late
+_MOST_PACKETS_AHEAD = 1000
+
+_LeftOut = Literal["DEFAULT", "NONREF", "NONKEY"]  # nothing, frames that no other refers to, or all but key frames
 
 
-class TimedFrame(NamedTuple):
-    """A frame that has been decoded but not yet converted, so that passing over it costs little."""
+def video_frames(path: Path, complain: Complain, every_s: float = 0.0, from_s: float = 0.0) -> Iterator[TimedFrame]:
+    """All that can be decoded. With `every_s`, it may leave out frames, as long as about one comes in that time."""
+    with _opened(path) as container:
+        stream = container.streams.video[0]
+        stream.thread_type = "AUTO"
+        usual_s = believable_interval(1 / float(stream.average_rate or stream.guessed_rate or 30))
+        started_ns = _creation_time_ns(container)
+        damage, origin_s = _Damage(), _seek(container, from_s) if from_s else None
+        number, seconds, before_s = -1, 0.0, None
+        for frame in _decoded(container, every_s, damage):
+            step_s = 0.0 if frame.time is None or before_s is None else frame.time - before_s
+            interval_s = believable_interval(step_s, usual_s)
+            if number >= 0:
+                seconds += step_s if interval_s < step_s < _LONGEST_GAP_S else interval_s
+            elif origin_s is not None and frame.time is not None:
+                seconds = frame.time - origin_s
+            number = max(number + 1, round(seconds / usual_s)) if every_s or from_s else number + 1
+            stamp_ns = None if started_ns is None else started_ns + round(seconds * 1e9)
+            yield TimedFrame(partial(_upright_bgr, frame), interval_s, number, seconds, stamp_ns)
+            before_s, damage.seconds = frame.time, seconds
+        if number < 0:
+            raise RoadsceneError(f"{path} is damaged: none of its frames can be decoded")
+        if damage.packets < stream.frames - 1 and not every_s and not from_s:
+            damage.note(stream.frames - damage.packets)
+        if damage.frames:
+            complain(f"{path} is damaged from {damage.first_s:.1f} s; {damage.frames} of its frames are lost or spoilt")
 
-    image: Callable[[], np.ndarray | None]  # BGR, or None if it is damaged; call it before asking for the next frame
-    interval_s: float  # since the frame before
+
+def claimed_length(path: Path) -> tuple[int, float]:
+    """Frames and seconds, by its header, which may be wrong or silent."""
+    with suppress(RoadsceneError), _opened(path) as container:
+        return container.streams.video[0].frames, (container.duration or 0) / 1e6
+    return 0, 0.0
 
 
-def grabbed_frames(path: Path) -> Iterator[TimedFrame]:
-    capture = cv2.VideoCapture(str(path.resolve()), cv2.CAP_FFMPEG)
+class _Damage:
+    def __init__(self) -> None:
+        self.packets = self.frames = 0  # that were read, and that are lost
+        self.seconds = self.first_s = 0.0  # of the last good frame, and of the last before the first fault
+
+    def note(self, frames: int = 1) -> None:
+        if not self.frames:
+            self.first_s = self.seconds
+        self.frames += frames
+
+
+def _opened(path: Path) -> "InputContainer":
+    import av
+
     try:
-        capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
-        rate, before_s = capture.get(cv2.CAP_PROP_FPS), None
-        while capture.grab():
-            at_s = capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
-            stamped_s = 0 if before_s is None else at_s - before_s
-            yield TimedFrame(lambda: capture.retrieve()[1], frame_interval(stamped_s, rate))
-            before_s = at_s
-        if before_s is None:
-            raise RoadsceneError(f"{path} is damaged, or is not a video or an image that OpenCV reads")
-    finally:
-        capture.release()
+        container = av.open(f"file:{path.resolve()}", options={"protocol_whitelist": "file"}, metadata_errors="replace")
+    except av.FFmpegError as error:
+        raise RoadsceneError(f"{path} is damaged, or is no video, image or recording ({error.strerror})") from error
+    streams = container.streams.video
+    if not streams or streams[0].codec_context is None or container.format.name in _PLAYLISTS:
+        container.close()
+        raise RoadsceneError(f"{path} holds no video that can be decoded")
+    return container
 
 
-def video_frames(path: Path) -> Iterator[tuple[np.ndarray, float]]:
-    """Every image, with the seconds since the one before."""
-    for frame in grabbed_frames(path):
-        if (image := frame.image()) is not None:
-            yield image, frame.interval_s
+def _seek(container: "InputContainer", seconds: float) -> float | None:
+    """To a key frame before that time. Returns the stamp of the file's start, or None where it stays at the start.
+
+    Only formats with an index land where they are told.
+    """
+    import av
+
+    stream = container.streams.video[0]
+    if stream.start_time is None or stream.time_base is None or not _INDEXED & set(container.format.name.split(",")):
+        return None
+    with suppress(av.FFmpegError):
+        container.seek(stream.start_time + int(seconds / stream.time_base), stream=stream)
+    return float(stream.start_time * stream.time_base)
 
 
-def frame_interval(stamped_s: float, rate: float) -> float:
-    """By the timestamps, else by the header's rate: recorders get each of them wrong."""
-    for interval in (stamped_s, 1 / rate if rate > 0 else 0):
-        if _SHORTEST_S <= interval <= _LONGEST_S:
-            return interval
-    return _USUAL_S
+def _decoded(container: "InputContainer", every_s: float, damage: _Damage) -> "Iterator[av.VideoFrame]":
+    import av
+
+    decoder = container.streams.video[0].codec_context
+    for packets, left_out in _packet_runs(container, every_s, damage):
+        decoder.skip_frame = left_out
+        for packet in packets:
+            try:
+                frames = decoder.decode(packet)
+            except av.FFmpegError:
+                damage.note()
+                continue
+            for frame in frames:
+                if frame.is_corrupt:
+                    damage.note()
+                yield frame
+
+
+def _packet_runs(
+    container: "InputContainer", every_s: float, damage: _Damage
+) -> "Iterator[tuple[list[av.Packet], _LeftOut]]":
+    """Packets, with the kind of frame that the decoder may leave out of them.
+
+    Where the next key frame comes within `every_s`, nothing between the two is needed. That is most of the work.
+    """
+    run: list[av.Packet] = []  # from a key frame on
+    for packet in _packets(container, damage):
+        if not every_s or packet.pts is None:
+            yield [*run, packet], "DEFAULT"
+            run = []
+            continue
+        ticks = packet.pts - (run[0].pts or 0) if run else 0
+        is_soon = 0 <= ticks * packet.time_base <= every_s * _KEY_FRAME_SLACK
+        if packet.is_keyframe or len(run) >= _MOST_PACKETS_AHEAD:
+            yield run, "NONKEY" if is_soon and packet.is_keyframe else "NONREF"
+            run = []
+        run.append(packet)
+    yield run, "DEFAULT"
+
+
+def _packets(container: "InputContainer", damage: _Damage) -> "Iterator[av.Packet]":
+    """The last is empty, and makes the decoder give up the frames that it holds."""
+    import av
+
+    stream = container.streams.video[0]
+    try:
+        for packet in container.demux(stream):
+            damage.packets += packet.size > 0
+            yield packet
+    except av.FFmpegError:
+        damage.note()
+        yield av.Packet()
+
+
+def _upright_bgr(frame: "av.VideoFrame") -> np.ndarray:
+    image = frame.to_ndarray(format="bgr24")
+    return np.ascontiguousarray(np.rot90(image, round(frame.rotation / 90))) if frame.rotation else image
+
+
+def _creation_time_ns(container: "InputContainer") -> int | None:
+    with suppress(KeyError, ValueError):
+        created = datetime.fromisoformat(container.metadata["creation_time"].replace("Z", "+00:00"))
+        return round(created.replace(tzinfo=created.tzinfo or timezone.utc).timestamp()) * 10**9
+    return None

@@ -13,11 +13,27 @@ from ..core.errors import RoadsceneError
 NO_LABEL = -1
 CANNOT_TELL = "?"  # in a table's cell, and on the command line
 
+_DECIMAL = re.compile(r"[-\u2212]?\d+(\.\d+|,\d\d?)")  # 1,000 is a thousand
+_NUMBER_FOLLOWS = r"(?=\s*[-\u2212]?\.?\d)"
+_SIGNS = (  # that tell two classes apart
+    (f"(<=|≤){_NUMBER_FOLLOWS}", "at most"),
+    (f"(>=|≥){_NUMBER_FOLLOWS}", "at least"),
+    (f"<{_NUMBER_FOLLOWS}", "under"),
+    (f">{_NUMBER_FOLLOWS}", "over"),
+    (r"(?<!\S)[-\u2212](?=\d)", "minus"),
+    (r"(?<=[^\W_])\+$", "plus"),
+)
+
 
 @lru_cache(maxsize=4096)
 def canonical(name: str) -> str:
-    """`Time of Day` is `time_of_day`, and `dawn/dusk` is `dawn_dusk`."""
-    return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", name).lower()).strip("_")
+    """`Time of Day` is `time_of_day`, `dawn/dusk` is `dawn_dusk`, `<100m` is `under_100m`, and `1.0` is `1`."""
+    name = unicodedata.normalize("NFKC", name).lower().strip()
+    if _DECIMAL.fullmatch(name):
+        name = name.rstrip("0")
+    for sign, words in _SIGNS:
+        name = re.sub(sign, f" {words} ", name)
+    return re.sub(r"[\W_]+", "_", name).strip("_")
 
 
 class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -58,7 +74,7 @@ class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             result[attribute] = name = None if given_class is None else canonical(given_class)
             if name is not None and name not in self.attributes[attribute]:
                 valid = ", ".join(self.attributes[attribute])
-                raise RoadsceneError(f"unknown {attribute} class {name!r}; use one of: {valid}")
+                raise RoadsceneError(f"unknown {attribute} class {name or given_class!r}; use one of: {valid}")
         return result
 
     def indices(self, labels: Mapping[str, str]) -> list[int]:

@@ -51,6 +51,17 @@ def has_gstreamer():
     return Path(SYSTEM_PYTHON).exists() and subprocess.run(command, capture_output=True).returncode == 0
 
 
+def only_loopback(*command):
+    """The command, in a network namespace of its own. ROS and Ray both look for neighbours, and must find none."""
+    unshare = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+    if subprocess.run([*unshare, "true"]).returncode:
+        import pytest
+
+        pytest.skip("this user may not make a network namespace")
+    set_up = 'ip link set lo up multicast on && ip route add 224.0.0.0/4 dev lo && exec "$@"'
+    return [*unshare, "sh", "-c", set_up, "sh", *command]
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

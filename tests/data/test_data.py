@@ -2,13 +2,15 @@ import json
 from collections import Counter
 
 import cv2
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import picture
 
 from roadscene.core.errors import RoadsceneError
-from roadscene.data.examples import check_examples, classes_in, read_examples, take_split
+from roadscene.data.examples import check_examples, classes_in, read_examples, read_for, take_split
+from roadscene.data.images import images_in, read_image
 from roadscene.data.splits import hold_out, training_splits
 from roadscene.data.tables import read_table, write_table
 from roadscene.models.schema import Schema, canonical
@@ -106,6 +108,67 @@ def test_bdd100ks_json(tmp_path):
     assert read(tmp_path, text, "labels/bdd100k_labels_images_val.json") == [
         (image, None, "b1", {"scene": "city_street", "time_of_day": "dawn_dusk"})
     ]
+
+
+@pytest.mark.parametrize("form", ["list", "scalabel", "one file an image"])
+def test_each_form_of_bdd100ks_test_labels_is_a_test_split(tmp_path, form):
+    (image := tmp_path / "images/100k/test/b1c66a42-6f7d68ca.jpg").parent.mkdir(parents=True)
+    image.touch()
+    frame = {"name": image.name, "attributes": {"weather": "clear", "checked": True}}
+    name, content = {
+        "list": ("det_test.json", [frame]),
+        "scalabel": ("scalabel_test.json", {"frames": [frame], "config": {}}),
+        "one file an image": (
+            f"100k/test/{image.stem}.json",
+            frame | {"name": image.stem, "frames": [{"objects": []}]},
+        ),
+    }[form]
+    (listing := tmp_path / "labels" / name).parent.mkdir(parents=True)
+    listing.write_text(json.dumps(content))
+    (example,) = read_examples(listing.parent if form == "one file an image" else listing)
+    assert (example.path, example.split, example.labels) == (image, "test", {"weather": "clear"})
+
+
+def test_signs_keep_classes_apart_and_needless_zeros_do_not():
+    apart = ["<100m", ">100m", "100m", "<=100m", ">= 100m", "5", "-5", "5+", "50", "5.5", "1,000", "1"]
+    assert len({canonical(name) for name in apart}) == len(apart) and canonical("<100m") == "under_100m"
+    for alike in (["1", "1.0", "1.00", "1,0"], ["0", "0.0"], ["10", "10.0"], ["2.5", "2.50"], ["3-way", "3 way"]):
+        assert len({canonical(name) for name in alike}) == 1, alike
+
+
+@given(st.text(st.sampled_from("a1 0.,<>=+-_/")))
+def test_a_published_name_stays_as_it_is(name):
+    assert canonical(canonical(name)) == canonical(name)
+
+
+def test_columns_that_hold_no_classes_are_not_learned(tmp_path):
+    rows = [f"{n},{'ab'[n % 2]},{'xy'[n % 2]},{'???' * (n == 3)},see note {n},{'pq'[n % 2]}" for n in range(20)]
+    read(tmp_path, "\n".join(["path,w,Annotator,remarks,what I saw,batch", *rows]))
+    assert training_splits([tmp_path / "t.csv"]).train[0].labels.keys() == {"w", "batch"}
+    assert training_splits([tmp_path / "t.csv"], ignore=["Batch"]).train[0].labels.keys() == {"w"}
+    assert read_for(Schema.of({"w": "ab"}), tmp_path / "t.csv")[0].labels == {"w": "a"}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_real_label_outranks_the_teachers(tmp_path, order):
+    read(tmp_path, "\n".join(["path,origin,w,v", *["a,teacher,wet,near", "a,,dry,"][::order]]))
+    (example,) = read_examples(tmp_path / "t.csv")
+    assert (example.labels, example.model_labelled) == ({"w": "dry", "v": "near"}, ("v",))
+
+
+@pytest.mark.parametrize("bits", [10, 12, 16])
+def test_a_deep_picture_gives_the_eight_bit_one(tmp_path, bits):
+    cv2.imwrite(str(tmp_path / "deep.tiff"), picture().astype(np.uint16) << (bits - 8))
+    assert np.array_equal(read_image(tmp_path / "deep.tiff"), picture())
+
+
+def test_a_folder_that_links_to_itself_gives_each_image_once(tmp_path):
+    (tmp_path / "in").mkdir()
+    for name in ("in/a.png", "beside.png"):
+        (tmp_path / name).touch()
+    (tmp_path / "in/again").symlink_to(".")
+    (tmp_path / "in/up").symlink_to("..")
+    assert images_in(tmp_path / "in") == [tmp_path / "in/a.png"]
 
 
 def test_validation_is_carved_by_group_and_test_is_never_taken(tmp_path):
