@@ -1,6 +1,6 @@
 """A bundle's trunk and tip on one library, each compared with the reference before it is used."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from ..core.errors import NewProcessNeededError, RoadsceneError
 from ..core.storage import DamagedError
 from ..models import manifest as files
+from ..models.familiarity import Familiarity, alignment_of, pooled
 from ..models.manifest import ModelFolder
 from ..models.reference import FEATURE_TOLERANCE, PROBABILITY_TOLERANCE, Precision, Reference
 from .cpu import lacks_vnni
@@ -24,6 +25,7 @@ NAMES = GPU_NAMES + CPU_NAMES
 
 class Classified(NamedTuple):
     probs: np.ndarray
+    distances: np.ndarray | None  # from what the version is familiar with; None where it cannot say
     fetch_features: Callable[[], np.ndarray]  # from the GPU, if they lie there; call it before the next frames go in
 
 
@@ -65,7 +67,7 @@ class Backend:
     def load_tip(self, model: ModelFolder) -> "LoadedTip":
         """It leaves the trunk alone, so another thread may be labelling meanwhile."""
         reference = Reference.load(model.file(files.REFERENCE))
-        tip = LoadedTip(self, self._load(model, "tip"))
+        tip = LoadedTip(self, self._load(model, "tip"), model)
         self._compare("tip", reference.probability_error(tip(reference.features)), PROBABILITY_TOLERANCE)
         return tip
 
@@ -73,21 +75,12 @@ class Backend:
         """On a GPU, frames take a way from trunk to tip that neither's own check has taken."""
         if self._library.on_gpu:
             frames = Reference.load(bundle.file(files.REFERENCE)).frames[: self._batch]
-            error = np.abs(tip.classify(frames).probs - tip(self.trunk(frames))).max()
+            features, chained = self.trunk(frames), tip.classify(frames)
+            error = np.abs(chained.probs - tip(features)).max()
             self._compare("chain from trunk to tip", float(error), PROBABILITY_TOLERANCE)
-
-    def _classify(self, frames: np.ndarray, tip: Engine) -> Classified:
-        trunk, count = self._trunk, len(frames)
-        if not (isinstance(trunk, Runner) and isinstance(tip, Runner) and count <= self._batch):
-            features = self.trunk(frames)
-            return Classified(self._run(tip, features), lambda: features)
-
-        def fetch_features() -> np.ndarray:
-            with self._failures():
-                return trunk.result.download()[:count].astype(np.float32)
-
-        with self._failures():
-            return Classified(trunk.feed(frames, tip)[:count].copy(), fetch_features)
+            if tip.familiarity and chained.distances is not None:
+                error = np.abs(chained.distances / tip.familiarity.distances(pooled(features)) - 1).max()
+                self._compare("familiarity", float(error), FEATURE_TOLERANCE)
 
     def _best_precision(self, bundle: ModelFolder) -> Precision:
         if self._library.on_gpu:
@@ -125,19 +118,59 @@ class Backend:
 
 
 class LoadedTip:
-    def __init__(self, backend: Backend, engine: Engine) -> None:
+    """A version's tip, with its familiarity and its cameras' alignment."""
+
+    def __init__(self, backend: Backend, engine: Engine, model: ModelFolder) -> None:
         self._backend, self._engine = backend, engine
+        self.familiarity, self.alignment = Familiarity.of(model), alignment_of(model)
+        self._is_watchful = Part(model, "tip", backend.precision, batch=1).is_watchful
+        self._classes = sum(model.schema.sizes)
+        self._no_shift = np.zeros(model.architecture.feature_shape[1], np.float32)
+        self._shifts_on_the_device_for: tuple[str | None, ...] | None = None  # these cameras
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
-        """Any number of frames' features to their probabilities."""
-        return self._backend._run(self._engine, features)
+        """Any number of frames' features, aligned already, to their probabilities."""
+        if self._is_watchful:
+            self._shifts_on_the_device_for = None
+            features = np.pad(features, [(0, 0), (0, 1), (0, 0)])
+        return self._backend._run(self._engine, features)[:, : self._classes]
 
-    def classify(self, frames: np.ndarray) -> Classified:
-        """Prepared frames, through the trunk and this tip."""
-        return self._backend._classify(frames, self._engine)
+    def shift_of(self, camera: str | None) -> np.ndarray:
+        """What is taken off each token of that camera's features."""
+        return self.alignment.get(camera or "", self._no_shift)
+
+    def classify(self, frames: np.ndarray, cameras: Sequence[str | None] = ()) -> Classified:
+        """Prepared frames, through the trunk and this tip. `cameras` names each one's."""
+        cameras = tuple(cameras or [None] * len(frames))
+        trunk, engine = self._backend._trunk, self._engine
+        if isinstance(trunk, Runner) and isinstance(engine, Runner) and len(frames) <= len(trunk.source.host):
+            return self._classify_on_the_device(frames, cameras, trunk, engine)
+        features = self._backend.trunk(frames)
+        aligned = features - self._shifts(cameras)[:, None] if self.alignment else features
+        distances = self.familiarity.distances(pooled(aligned)) if self.familiarity else None
+        return Classified(self(aligned), distances, lambda: features)
 
     def probabilities(self, frames: np.ndarray) -> np.ndarray:
         return self.classify(frames).probs
+
+    def _shifts(self, cameras: Sequence[str | None]) -> np.ndarray:
+        return np.array([self.shift_of(camera) for camera in cameras])
+
+    def _classify_on_the_device(
+        self, frames: np.ndarray, cameras: tuple[str | None, ...], trunk: Runner, tip: Runner
+    ) -> Classified:
+        def fetch_features() -> np.ndarray:
+            with self._backend._failures():
+                return trunk.result.download()[: len(frames)].astype(np.float32)
+
+        with self._backend._failures():
+            if self._is_watchful and cameras != self._shifts_on_the_device_for:
+                tip.source.set_last_tokens(self._shifts(cameras))
+                self._shifts_on_the_device_for = cameras
+            result = trunk.feed(frames, tip)[: len(frames)]
+        whitened = result[:, self._classes :]
+        distances = np.square(whitened).sum(1) if self._is_watchful else None
+        return Classified(result[:, : self._classes].copy(), distances, fetch_features)
 
 
 def is_qualified(name: str, bundle: ModelFolder) -> bool:

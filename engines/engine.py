@@ -8,6 +8,7 @@ from safetensors.numpy import load_file
 
 from ..core.errors import RoadsceneError
 from ..models import manifest as files
+from ..models.familiarity import Familiarity
 from ..models.manifest import ModelFolder
 from ..models.reference import Precision
 
@@ -38,18 +39,27 @@ class Part(NamedTuple):
     @property
     def key(self) -> tuple[object, ...]:
         """What an engine built from it depends on."""
-        return self.model.manifest.files.get(self.graph_file), self.precision, self.batch
+        stored = self.model.manifest.files
+        key = stored.get(self.graph_file), self.precision, self.batch
+        return (*key, stored[files.FAMILIARITY]) if self.is_watchful else key
+
+    @property
+    def is_watchful(self) -> bool:
+        """Whether it is the tip of `graph.watchful_tip`."""
+        return self.name == "tip" and self.precision == "fp16" and self.model.has(files.FAMILIARITY)
 
     def weights(self) -> dict[str, np.ndarray]:
         return load_file(self.model.file(files.TRUNK_WEIGHTS if self.name == "trunk" else files.TIP_WEIGHTS))
 
     def half_graph(self, layer_norm_operator: bool = True) -> bytes:
         """Made from the weights when wanted, so that a bundle need not carry it."""
-        from .onnx_graph import OnnxOps, tip_graph, trunk_graph
+        from .onnx_graph import OnnxOps, tip_graph, trunk_graph, watchful_tip_graph
 
         model, ops = self.model, OnnxOps(half=True, layer_norm_operator=layer_norm_operator)
         if self.name == "trunk":
             graph = trunk_graph(self.weights(), model.architecture, ops)
+        elif familiarity := Familiarity.of(model):
+            graph = watchful_tip_graph(self.weights(), model.architecture, model.schema, familiarity, ops)
         else:
             graph = tip_graph(self.weights(), model.architecture, model.schema, ops)
         return graph.SerializeToString()

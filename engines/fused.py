@@ -1,4 +1,4 @@
-"""Our own Triton kernels, in FP16. What is in this file has never run on a GPU."""
+"""Our own Triton kernels, in FP16."""
 
 import math
 import os
@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.testing
 
+from ..models.familiarity import Familiarity
 from .engine import Part, UnavailableError
 from .runner import Cuda, DeviceArray, Runner
 from .triton_graph import Program, TritonOps, tip_program, trunk_program
@@ -44,7 +45,8 @@ class Fused:
 def program(part: Part, ops: TritonOps) -> Program:
     if part.name == "trunk":
         return trunk_program(ops, part.weights(), part.model.architecture, part.batch)
-    return tip_program(ops, part.weights(), part.model.architecture, part.model.schema, part.batch)
+    model = part.model
+    return tip_program(ops, part.weights(), model.architecture, model.schema, part.batch, Familiarity.of(model))
 
 
 def device_array(cuda: Cuda, tensor: torch.Tensor) -> DeviceArray:

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from ..models.familiarity import Familiarity
 from ..models.manifest import Architecture
 from ..models.prepare import PIXEL_MEAN, PIXEL_STD
 from ..models.schema import Schema
@@ -55,6 +56,18 @@ class Ops(Protocol[T]):
 
     def softmax(self, x: T, sizes: list[int]) -> T: ...
 
+    def less_last(self, x: T) -> T:
+        """Takes each image's last token off all its others, and leaves it out."""
+        ...
+
+    def mean(self, x: T) -> T:
+        """Of each image's tokens, in FP32."""
+        ...
+
+    def join(self, first: T, second: T) -> T:
+        """Two pooled tokens, side by side."""
+        ...
+
 
 def trunk(ops: Ops[T], frames: T, weights: Weights, architecture: Architecture) -> T:
     side = architecture.size // PATCH
@@ -80,6 +93,20 @@ def tip(ops: Ops[T], features: T, weights: Weights, architecture: Architecture, 
     bias = np.concatenate([head.bias for head in heads]) / temperature
     last = _linear(weights, "projector.4")  # nothing lies between it and the heads, so they are one layer
     return ops.softmax(ops.linear(x, Linear("heads", last.weight @ weight, last.bias @ weight + bias)), schema.sizes)
+
+
+def watchful_tip(
+    ops: Ops[T], inputs: T, weights: Weights, architecture: Architecture, schema: Schema, familiarity: Familiarity
+) -> T:
+    """For a GPU, where the features stay on the device. The camera's alignment is one more token after them.
+
+    The result is the probabilities, and then the whitened features, whose squares add up to the distance.
+    """
+    features = ops.less_last(inputs)
+    mean = ops.mean(features)
+    probs = tip(ops, features, weights, architecture, schema)
+    whitening = Linear("whitening", familiarity.whitening, -familiarity.mean @ familiarity.whitening)
+    return ops.join(probs, ops.linear(mean, whitening))
 
 
 def _blocks(

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from ..models.familiarity import Familiarity
 from ..models.manifest import Architecture
 from ..models.schema import Schema
 from . import graph
@@ -41,6 +42,15 @@ def tip_graph(
     features = ops.input("features", TensorProto.FLOAT, list(architecture.feature_shape))
     probs = graph.tip(ops, features._replace(name=ops.narrowed(features.name)), weights, architecture, schema)
     return ops.model({"probs": (probs.name, [sum(schema.sizes)])})
+
+
+def watchful_tip_graph(
+    weights: Weights, architecture: Architecture, schema: Schema, familiarity: Familiarity, ops: "OnnxOps"
+) -> onnx.ModelProto:
+    tokens, channels = architecture.feature_shape
+    inputs = ops.input("features", TensorProto.FLOAT, [tokens + 1, channels])
+    result = graph.watchful_tip(ops, inputs, weights, architecture, schema, familiarity)
+    return ops.model({"result": (result.name, [result.channels])})
 
 
 def layer_inputs_graph(weights: Weights, architecture: Architecture) -> onnx.ModelProto:
@@ -128,6 +138,18 @@ class OnnxOps:
         ends = np.cumsum(sizes)[:, None].astype(np.int64)
         parts = [self._node("Slice", x.name, end - size, end, np.ones(1, np.int64)) for size, end in zip(sizes, ends)]
         return x._replace(name=self._node("Concat", *(self._node("Softmax", part, axis=1) for part in parts), axis=1))
+
+    def less_last(self, x: Value) -> Value:
+        last, end, along_tokens = (np.array([index], np.int64) for index in (x.tokens - 1, x.tokens, 1))
+        others = self._node("Slice", x.name, np.zeros(1, np.int64), last, along_tokens)
+        difference = self._node("Sub", others, self._node("Slice", x.name, last, end, along_tokens))
+        return Value(self.narrowed(difference), x.tokens - 1, x.channels)
+
+    def mean(self, x: Value) -> Value:
+        return Value(self._node("ReduceMean", self._widened(x.name), axes=[1], keepdims=0), 1, x.channels)
+
+    def join(self, first: Value, second: Value) -> Value:
+        return Value(self._node("Concat", first.name, second.name, axis=1), 1, first.channels + second.channels)
 
     def narrowed(self, name: str) -> str:
         return self._node("Cast", name, to=TensorProto.FLOAT16) if self.half else name

@@ -1,6 +1,6 @@
 """Runs an engine on the GPU: its pinned buffers, its CUDA graph, and the chain from trunk to tip.
 
-Every GPU back end goes through this. It has never run on a GPU.
+Every GPU back end goes through this. On a GPU it has run under `fused` alone.
 """
 
 import ctypes
@@ -49,6 +49,11 @@ class Cuda:
         """Between any two of the host and the device, in its turn on the stream."""
         self.call("cudaMemcpyAsync", target, source, size, self.runtime.cudaMemcpyKind.cudaMemcpyDefault, self.stream)
 
+    def copy_rows(self, target: int, target_step: int, source: int, source_step: int, size: int, rows: int) -> None:
+        """`size` bytes of each row, where the rows lie a step apart."""
+        kind = self.runtime.cudaMemcpyKind.cudaMemcpyDefault
+        self.call("cudaMemcpy2DAsync", target, target_step, source, source_step, size, rows, kind, self.stream)
+
     def wait(self) -> None:
         self.call("cudaStreamSynchronize", self.stream)
 
@@ -71,6 +76,13 @@ class DeviceArray:
 
     def upload(self) -> None:
         self.cuda.copy(self.address, self._host_address, self.size)
+
+    def set_last_tokens(self, tokens: np.ndarray) -> None:
+        """Of the first images of [images, tokens, channels]."""
+        self.host[: len(tokens), -1] = tokens
+        step, size = self.host.strides[:2]
+        offset = step - size
+        self.cuda.copy_rows(self.address + offset, step, self._host_address + offset, step, size, len(tokens))
 
     def download(self) -> np.ndarray:
         """Waits for all that is on the stream. The array is good until the next download."""
@@ -99,7 +111,8 @@ class Runner:
         It is copied there, so that a new tip can be checked on its own input while the trunk goes on.
         """
         self._start(batch)
-        self.cuda.copy(following.source.address, self.result.address, self.result.size)
+        step, size = following.source.host.strides[0], self.result.host.strides[0]  # the tip may take one more token
+        self.cuda.copy_rows(following.source.address, step, self.result.address, size, size, len(batch))
         following._launch()
         return following.result.download()
 

@@ -32,6 +32,8 @@ _OTHERS_FOR_MANY = [
     (128, 64, 64, 4, 5),
     (64, 64, 128, 4, 5),
 ]
+_BETWEEN = [(64, 128, 128, 8, 3), (128, 128, 64, 8, 4), (64, 64, 256, 4, 3), (32, 64, 256, 4, 4)]
+_BETWEEN_FROM = 392  # tokens: eight images in stage IV
 _MANY_FROM = 784  # tokens: four images in stage III
 _ATTENTION = [(64, 6), (128, 4), (64, 3), (256, 2)]  # inputs and stages
 
@@ -39,6 +41,8 @@ _ATTENTION = [(64, 6), (128, 4), (64, 3), (256, 2)]  # inputs and stages
 def for_linear(tokens: int, width: int, outputs: int) -> list[Tiling]:
     kind = "widening" if outputs > width else "square" if outputs == width else "narrowing"
     sizes = _MANY_TOKENS[kind] + _OTHERS_FOR_MANY if tokens >= _MANY_FROM else _FEW_TOKENS[kind] + _OTHERS_FOR_FEW
+    if _BETWEEN_FROM <= tokens < _MANY_FROM:
+        sizes = _BETWEEN + sizes
     fitted = [
         (covering(token_tile, tokens), covering(output_tile, outputs), _dividing(input_tile, width), warps, stages)
         for token_tile, output_tile, input_tile, warps, stages in sizes

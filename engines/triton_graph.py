@@ -12,6 +12,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from ..core.errors import RoadsceneError
+from ..models.familiarity import Familiarity
 from ..models.manifest import Architecture
 from ..models.schema import Schema
 from . import graph, tilings
@@ -84,9 +85,21 @@ def trunk_program(ops: "TritonOps", weights: Weights, architecture: Architecture
     return Program(frames, ops.launches, features.stored.view(batch, *architecture.feature_shape))
 
 
-def tip_program(ops: "TritonOps", weights: Weights, architecture: Architecture, schema: Schema, batch: int) -> Program:
-    features = torch.zeros(batch, *architecture.feature_shape, dtype=torch.float16, device=ops.device)
-    return Program(features, ops.launches, graph.tip(ops, _in_order(features), weights, architecture, schema).stored)
+def tip_program(
+    ops: "TritonOps",
+    weights: Weights,
+    architecture: Architecture,
+    schema: Schema,
+    batch: int,
+    familiarity: Familiarity | None = None,
+) -> Program:
+    tokens, channels = architecture.feature_shape
+    inputs = torch.zeros(batch, tokens + bool(familiarity), channels, dtype=torch.float16, device=ops.device)
+    if familiarity:
+        result = graph.watchful_tip(ops, _in_order(inputs), weights, architecture, schema, familiarity)
+    else:
+        result = graph.tip(ops, _in_order(inputs), weights, architecture, schema)
+    return Program(inputs, ops.launches, result.stored)
 
 
 def _in_order(tensor: Tensor) -> Tokens:
@@ -153,11 +166,28 @@ class TritonOps:
         return out
 
     def pool(self, x: Tokens) -> Tokens:
+        return self.mean(self.norm(x, np.ones(x.width), np.zeros(x.width), torch.float32))
+
+    def mean(self, x: Tokens) -> Tokens:
         batch, tokens, _ = x.rows.shape
-        normed = self.norm(x, np.ones(x.width), np.zeros(x.width), torch.float32)
         out = _in_order(torch.zeros(batch, 1, x.width, device=self.device))
         constants = {"TOKENS": tokens, "TOKEN_TILE": next_power_of_2(tokens), "WIDTH": x.width, "WIDTH_TILE": 64}
-        self._launch(kernels.mean, lambda _: (batch, cdiv(x.width, 64)), (normed.stored, out.stored), constants)
+        self._launch(kernels.mean, lambda _: (batch, cdiv(x.width, 64)), (x.stored, out.stored), constants)
+        return out
+
+    def less_last(self, x: Tokens) -> Tokens:
+        batch, tokens = len(x.rows), x.rows.shape[1] - 1
+        out = _in_order(torch.zeros(batch, tokens, x.width, dtype=torch.float16, device=self.device))
+        moments = self._new_moments(out)
+        constants = {"TOKENS": tokens, "WIDTH": x.width, "WIDTH_TILE": next_power_of_2(x.width)}
+        constants["GROUP"] = _group_of(x.width)
+        self._launch(kernels.less_last, lambda _: (tokens, batch), (x.stored, out.stored, moments), constants)
+        return out._replace(moments=moments)
+
+    def join(self, first: Tokens, second: Tokens) -> Tokens:
+        out = self._new(first, first.width + second.width, torch.float32)
+        constants = {"FIRST": first.width, "SECOND": second.width, "WIDTH_TILE": next_power_of_2(out.width)}
+        self._launch(kernels.join, lambda _: (first.total,), (first.stored, second.stored, out.stored), constants)
         return out
 
     def softmax(self, x: Tokens, sizes: list[int]) -> Tokens:
@@ -205,9 +235,10 @@ class TritonOps:
         out = self._new(x, outputs, torch.float32)
         arguments = (x.stored, *self._layer(layer, False, torch.float32), out.stored)
         constants = {"WIDTH": x.width, "WIDTH_TILE": next_power_of_2(x.width), "OUTPUTS": outputs, "GELU": gelu}
+        constants["IMAGES"] = x.total
 
-        def grid(tiling: Tiling) -> tuple[int, int]:
-            return outputs // tiling["OUTPUT_TILE"], x.total
+        def grid(tiling: Tiling) -> tuple[int]:
+            return (outputs // tiling["OUTPUT_TILE"],)
 
         self._launch(kernels.vector, grid, arguments, constants, tilings.for_vector(outputs))
         return out

@@ -1,4 +1,4 @@
-"""The Triton kernels of the `fused` back end. They are checked in Triton's interpreter, and have never run on a GPU.
+"""The Triton kernels of the `fused` back end. They have run on an H100, and on no Jetson.
 
 A matrix of tokens is read through an index, so that shifting, windowing and merging move no data.
 
@@ -215,25 +215,26 @@ def mean(
     inside = (token < TOKENS) & (channel[None, :] < WIDTH)
     _wait_for_inputs(OVERLAP)
     values = tl.load(x + (image * TOKENS + token) * WIDTH + channel[None, :], inside, 0)
-    tl.store(out + image * WIDTH + channel, tl.sum(values, 0) / TOKENS, channel < WIDTH)
+    tl.store(out + image * WIDTH + channel, tl.sum(values.to(tl.float32), 0) / TOKENS, channel < WIDTH)
 
 
 @triton.jit
 def vector(
     x, weight, bias, out,
     WIDTH: tl.constexpr, WIDTH_TILE: tl.constexpr, OUTPUTS: tl.constexpr, GELU: tl.constexpr, OVERLAP: tl.constexpr,
-    OUTPUT_TILE: tl.constexpr,
+    IMAGES: tl.constexpr, OUTPUT_TILE: tl.constexpr,
 ):  # fmt: skip
-    """A layer on one pooled token, in FP32. It would leave tensor cores mostly empty, so it uses none."""
-    output, image = tl.program_id(0) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE), tl.program_id(1)
+    """A layer on each image's pooled token, in FP32. It would leave tensor cores mostly empty, so it uses none."""
+    output = tl.program_id(0) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     channel = tl.arange(0, WIDTH_TILE)[None, :]
     factors = _load(weight + output[:, None] * WIDTH + channel, channel < WIDTH, WIDTH != WIDTH_TILE)
     _wait_for_inputs(OVERLAP)
-    values = _load(x + image * WIDTH + channel, channel < WIDTH, WIDTH != WIDTH_TILE)
-    result = tl.sum(factors * values, 1) + tl.load(bias + output)
-    if GELU:
-        result *= 0.5 + 0.5 * tl.erf(result * 0.7071067811865476)
-    tl.store(out + image * OUTPUTS + output, result)
+    for image in tl.static_range(IMAGES):
+        values = _load(x + image * WIDTH + channel, channel < WIDTH, WIDTH != WIDTH_TILE)
+        result = tl.sum(factors * values, 1) + tl.load(bias + output)
+        if GELU:
+            result *= 0.5 + 0.5 * tl.erf(result * 0.7071067811865476)
+        tl.store(out + image * OUTPUTS + output, result)
 
 
 @triton.jit
@@ -246,3 +247,31 @@ def softmax(x, bounds, out, WIDTH: tl.constexpr, CLASS_TILE: tl.constexpr, OVERL
     logits = tl.load(x + image * WIDTH + column, inside, float("-inf"))
     shares = tl.exp(logits - tl.max(logits, 0))
     tl.store(out + image * WIDTH + column, shares / tl.sum(shares, 0), inside)
+
+
+@triton.jit
+def less_last(
+    x, out, out_moments,
+    TOKENS: tl.constexpr, WIDTH: tl.constexpr, WIDTH_TILE: tl.constexpr, GROUP: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """For one token of one image. `x` has one more token an image than `out`."""
+    place, image = tl.program_id(0) + tl.arange(0, 1), tl.program_id(1)
+    channel = tl.arange(0, WIDTH_TILE)[None, :]
+    first, token = x + image * (TOKENS + 1) * WIDTH + channel, image * TOKENS + place
+    _wait_for_inputs(OVERLAP)
+    values = tl.load(first + place[:, None] * WIDTH, channel < WIDTH, 0)
+    values -= tl.load(first + TOKENS * WIDTH, channel < WIDTH, 0)
+    tl.store(out + token[:, None] * WIDTH + channel, values, channel < WIDTH)
+    _store_moments(out_moments, token, place < TOKENS, values.to(tl.float32), 0, WIDTH, GROUP, 1, WIDTH_TILE)
+
+
+@triton.jit
+def join(
+    first, second, out, FIRST: tl.constexpr, SECOND: tl.constexpr, WIDTH_TILE: tl.constexpr, OVERLAP: tl.constexpr
+):
+    image, column = tl.program_id(0), tl.arange(0, WIDTH_TILE)
+    in_second = (column >= FIRST) & (column < FIRST + SECOND)
+    _wait_for_inputs(OVERLAP)
+    values = tl.load(first + image * FIRST + column, column < FIRST, 0)
+    values += tl.load(second + image * SECOND + column - FIRST, in_second, 0)
+    tl.store(out + image * (FIRST + SECOND) + column, values, column < FIRST + SECOND)

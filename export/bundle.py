@@ -14,7 +14,8 @@ from ..data import rendered_drive
 from ..engines.onnx_graph import OnnxOps, layer_inputs_graph, tip_graph, trunk_graph
 from ..engines.quantise import BOUND_PAIRS
 from ..models import manifest as files
-from ..models.checkpoint import load_network, load_probes, save_checkpoint, save_weights
+from ..models.checkpoint import Extras, load_network, load_probes, save_checkpoint, save_weights
+from ..models.familiarity import Alignment, Familiarity
 from ..models.manifest import Architecture, Manifest, ModelFolder
 from ..models.network import Tip
 from ..models.prepare import prepare
@@ -23,29 +24,36 @@ from ..models.reference import Reference
 _REFERENCE_PROBES = 4
 
 
-def write_bundle(model: ModelFolder, out: Path) -> ModelFolder:
-    """The checkpoint with its FP32 graphs and reference outputs. INT8 and a retention set carry over."""
+def write_bundle(model: ModelFolder, out: Path, extras: Extras | None = None) -> ModelFolder:
+    """The checkpoint with its FP32 graphs and reference outputs. INT8, a retention set and a teacher carry over."""
     network, probes = load_network(model), load_probes(model)
-    checkpoint = save_checkpoint(network, probes, out)
+    checkpoint = save_checkpoint(network, probes, out, extras or Extras.of(model))
     graph = trunk_graph(load_file(out / files.TRUNK_WEIGHTS), model.architecture)
     write_atomic(out / files.TRUNK_GRAPH, graph.SerializeToString())
     frames = _reference_frames(model.architecture.size)
     with torch.no_grad():
         features = np.concatenate([network.trunk(torch.from_numpy(frames))[0].numpy(), probes[:_REFERENCE_PROBES]])
     written = [files.TRUNK_GRAPH, *_write_tip_graph(network.tip, model.architecture, frames, features, out)]
-    if model.has(files.RETENTION):
-        write_atomic(out / files.RETENTION, model.file(files.RETENTION).read_bytes())
-        written.append(files.RETENTION)
+    for name in (files.RETENTION, files.TEACHER):
+        if model.has(name) and not checkpoint.has(name):
+            write_atomic(out / name, model.file(name).read_bytes())
+            written.append(name)
     bundle = ModelFolder.seal(out, replace(checkpoint.manifest, kind="bundle", origin=model.identity), written)
     if model.has(files.RANGES):
         return with_int8(bundle, load_file(model.file(files.RANGES)), model.manifest.int8_loss)
     return bundle
 
 
-def write_tip(tip: Tip, factory: ModelFolder, out: Path) -> ModelFolder:
+def write_tip(
+    tip: Tip, factory: ModelFolder, out: Path, familiarity: Familiarity | None, alignment: Alignment
+) -> ModelFolder:
     save_weights(tip, out / files.TIP_WEIGHTS)
     frames, features, _ = Reference.load(factory.file(files.REFERENCE))
     written = _write_tip_graph(tip.cpu().eval(), factory.architecture, frames[:0], features, out)
+    if familiarity:
+        write_atomic(out / files.FAMILIARITY, familiarity.as_file())
+        write_atomic(out / files.ALIGNMENT, save(alignment))
+        written += [files.FAMILIARITY, files.ALIGNMENT]
     manifest = Manifest(kind="tip", architecture=factory.architecture, schema=factory.schema)
     return ModelFolder.seal(out, manifest, [files.TIP_WEIGHTS, *written])
 

@@ -1,7 +1,7 @@
 """`roadscene export`: a bundle, qualified and timed on this machine's back ends."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +17,11 @@ from ..engines.batches import run_on_images
 from ..engines.choice import open_backend
 from ..engines.timing import rank_backends, runnable
 from ..models import manifest as files
+from ..models.checkpoint import Extras
 from ..models.features import PackedFeatures
 from ..models.manifest import ModelFolder
 from ..models.prepare import prepare
+from ..models.trained_on import image_keys, trained_on
 from .bundle import measure_ranges, with_int8, write_bundle
 
 log = logging.getLogger(__name__)
@@ -29,18 +31,28 @@ MAX_RETENTION_IMAGES = 10_000
 _RANGE_IMAGES = 64
 
 
-def export(model: ModelFolder, out: Path, retention: Sequence[Path] = (), check: Sequence[Path] = ()) -> None:
+def export(
+    model: ModelFolder,
+    out: Path,
+    retention: Sequence[Path] = (),
+    check: Sequence[Path] = (),
+    add_teacher: Callable[[list[Example]], Extras] | None = None,
+) -> None:
+    """`add_teacher` is given the retention set."""
     kept, checks = _every_row(model, retention), _every_row(model, check)
     if len(kept) > MAX_RETENTION_IMAGES:
         raise RoadsceneError(f"a retention set holds at most {MAX_RETENTION_IMAGES} images; give a sample")
+    extras = add_teacher(kept) if add_teacher else None
     with atomic(out.resolve()) as partial:
-        bundle = write_bundle(model, partial)
+        bundle = write_bundle(model, partial, extras)
         if checks:
             bundle = _qualify_int8(bundle, checks)
         if kept:
             _add_retention(bundle, kept)
         rank_backends(bundle)
     log.info("wrote the bundle %s", out)
+    for terms in model.manifest.terms:
+        log.info("its terms: %s", terms)
 
 
 def _every_row(model: ModelFolder, data: Sequence[Path]) -> list[Example]:
@@ -85,5 +97,15 @@ def _add_retention(bundle: ModelFolder, examples: list[Example]) -> None:
 
     paths = [example.path for example in examples]
     features = run_on_images(features_of, paths, bundle.architecture.size, "retention set")
-    PackedFeatures.pack(features, label_matrix(examples, bundle.schema)).save(bundle.path / files.RETENTION)
+    keys = image_keys(paths)
+    was_trained_on = np.isin(keys, trained_on(bundle))
+    if was_trained_on.any():
+        log.warning(
+            "the model trained on %d of the %d retention images. Those would hide what an update forgets, so they will "
+            "be rehearsed and never scored; give images that it has not seen",
+            was_trained_on.sum(),
+            len(keys),
+        )
+    packed = PackedFeatures.pack(features, label_matrix(examples, bundle.schema))
+    packed._replace(keys=np.where(was_trained_on, -1, keys)).save(bundle.path / files.RETENTION)
     ModelFolder.seal(bundle.path, bundle.manifest, [files.RETENTION])

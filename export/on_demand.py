@@ -10,7 +10,7 @@ from ..core.errors import RoadsceneError
 from ..core.locks import locked
 from ..core.storage import DamagedError, fingerprint, remove
 from ..engines.cache import cache_folder
-from ..models.manifest import STARTER, ModelFolder
+from ..models.manifest import ModelFolder
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ ROADSCENE = [sys.executable, "-m", "roadscene"]
 
 
 def export_in_child(model: ModelFolder, out: Path) -> ModelFolder:
-    log.info("exporting %s for this machine, once", "the starter" if model.path == STARTER else model.path)
+    log.info("exporting %s for this machine, once", model.starter_name or model.path)
     command = [*ROADSCENE, "export", str(model.path.resolve()), "--out", str(out.resolve())]
     # From the root folder, so that no `roadscene` folder in the user's own is imported in the package's place.
     child = subprocess.run(command, capture_output=True, text=True, cwd=os.sep, stdin=subprocess.DEVNULL)
@@ -29,8 +29,8 @@ def export_in_child(model: ModelFolder, out: Path) -> ModelFolder:
 
 
 def ready(model: ModelFolder) -> ModelFolder:
-    """The starter's bundle, from the user's cache. Any other model as it is."""
-    if model.path != STARTER:
+    """A starter's bundle, from the user's cache. Any other model as it is."""
+    if not model.starter_name:
         return model
     out = cache_folder() / f"starter-{fingerprint(model.manifest)[:12]}"
     out.parent.mkdir(parents=True, exist_ok=True)

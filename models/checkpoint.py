@@ -3,6 +3,7 @@
 import hashlib
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import torch
 from safetensors.torch import load_file, save
@@ -14,8 +15,30 @@ from . import manifest as files
 from .backbone import new_network
 from .features import PackedFeatures
 from .hub import FOLDER_VARIABLE
-from .manifest import Manifest, ModelFolder
+from .manifest import Manifest, ModelFolder, Step, Taught
 from .network import SceneNet, Tip
+
+_OF_THE_TRUNK = (files.RANGES, files.FAMILIARITY)
+
+
+class Extras(msgspec.Struct):
+    """What a checkpoint carries beside its weights and probes."""
+
+    terms: list[str] = []
+    steps: list[Step] = []
+    taught: Taught | None = None
+    int8_loss: dict[str, float] = {}
+    contents: dict[str, bytes] = {}  # by file name
+    settling_s: dict[str, float] = {}
+
+    @classmethod
+    def of(cls, model: ModelFolder, same_trunk: bool = True) -> "Extras":
+        """For a model that is made from this one. What describes the trunk carries over only with the trunk."""
+        manifest = model.manifest
+        names = [files.TEACHER_HEADS, files.TRAINED_ON, *(_OF_THE_TRUNK if same_trunk else ())]
+        contents = {name: model.file(name).read_bytes() for name in names if model.has(name)}
+        int8_loss = manifest.int8_loss if same_trunk else {}
+        return cls(manifest.terms, manifest.steps, manifest.taught, int8_loss, contents, manifest.settling_s)
 
 
 def save_weights(module: nn.Module, path: Path) -> None:
@@ -29,13 +52,11 @@ def weights_digest(module: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def save_checkpoint(network: SceneNet, probes: np.ndarray, out: Path) -> ModelFolder:
+def save_checkpoint(network: SceneNet, probes: np.ndarray, out: Path, extras: Extras | None = None) -> ModelFolder:
     parts = _parts(network)
     for name, module in parts.items():
         save_weights(module, out / name)
-    PackedFeatures.pack(probes).save(out / files.PROBES)
-    manifest = Manifest(kind="checkpoint", architecture=network.architecture, schema=network.schema)
-    return ModelFolder.seal(out, manifest, [*parts, files.PROBES])
+    return _seal(network, probes, out, extras or Extras(), list(parts))
 
 
 def load_network(model: ModelFolder) -> SceneNet:
@@ -58,7 +79,7 @@ def load_probes(model: ModelFolder) -> np.ndarray:
     return PackedFeatures.load(model.file(files.PROBES)).unpack()
 
 
-def save_as_change(network: SceneNet, probes: np.ndarray, rank: int, out: Path) -> ModelFolder:
+def save_as_change(network: SceneNet, probes: np.ndarray, rank: int, out: Path, extras: Extras) -> ModelFolder:
     """A checkpoint small enough to ship: the tip's blocks as a low-rank change to the named backbone."""
     backbone = new_network(network.architecture.name, network.schema)
     digest = weights_digest(backbone.trunk)
@@ -69,15 +90,34 @@ def save_as_change(network: SceneNet, probes: np.ndarray, rank: int, out: Path) 
     for name, value in network.state_dict().items():
         if name.startswith("tip.blocks.") and value.dim() == 2 and min(value.shape) > 2 * rank:
             left, strength, right = torch.linalg.svd(value - before[name], full_matrices=False)
-            change[f"{name}:left"], change[f"{name}:right"] = left[:, :rank] * strength[:rank], right[:rank]
+            left_step, right_step = left[:, :rank].abs().amax(0) / 127, right[:rank].abs().amax(1) / 127
+            change[f"{name}:left"] = (left[:, :rank] / left_step).round().to(torch.int8)
+            change[f"{name}:right"] = (right[:rank] / right_step[:, None]).round().to(torch.int8)
+            change[f"{name}:scale"] = left_step * strength[:rank] * right_step
         elif not name.startswith("trunk."):
-            change[name] = value
-    write_atomic(out / files.CHANGE, save({name: value.half().contiguous() for name, value in change.items()}))
+            change[name] = value.half()
+    write_atomic(out / files.CHANGE, save({name: value.contiguous() for name, value in change.items()}))
+    return _seal(network, probes, out, extras, [files.CHANGE], digest)
+
+
+def _seal(
+    network: SceneNet, probes: np.ndarray, out: Path, extras: Extras, weights: list[str], digest: str | None = None
+) -> ModelFolder:
     PackedFeatures.pack(probes).save(out / files.PROBES)
+    for name, content in extras.contents.items():
+        write_atomic(out / name, content)
     manifest = Manifest(
-        kind="checkpoint", architecture=network.architecture, schema=network.schema, backbone_digest=digest
+        kind="checkpoint",
+        architecture=network.architecture,
+        schema=network.schema,
+        backbone_digest=digest,
+        int8_loss=extras.int8_loss,
+        terms=extras.terms,
+        steps=extras.steps,
+        taught=extras.taught,
+        settling_s=extras.settling_s,
     )
-    return ModelFolder.seal(out, manifest, [files.CHANGE, files.PROBES])
+    return ModelFolder.seal(out, manifest, [*weights, files.PROBES, *extras.contents])
 
 
 def _changed_backbone(model: ModelFolder) -> SceneNet:
@@ -88,7 +128,7 @@ def _changed_backbone(model: ModelFolder) -> SceneNet:
     change = {key: value.float() for key, value in load_file(model.file(files.CHANGE)).items()}
     for key, value in network.state_dict().items():
         if f"{key}:left" in change:
-            value += change[f"{key}:left"] @ change[f"{key}:right"]
+            value += (change[f"{key}:left"] * change.get(f"{key}:scale", 1)) @ change[f"{key}:right"]
         elif not key.startswith("trunk."):
             value.copy_(change[key])
     return network

@@ -13,6 +13,7 @@ class PackedFeatures(NamedTuple):
     values: np.ndarray  # int8 [count, tokens, channels]
     scale: np.ndarray  # float16 [count, 1, channels]
     labels: np.ndarray  # [count, attributes]; probes have no columns
+    keys: np.ndarray | None = None  # of a retention set's image files; negative where the model trained on one
 
     @classmethod
     def pack(cls, features: np.ndarray, labels: np.ndarray | None = None) -> "PackedFeatures":
@@ -25,7 +26,7 @@ class PackedFeatures(NamedTuple):
         return cls(**load_file(path))
 
     def save(self, path: Path) -> None:
-        write_atomic(path, save(self._asdict()))
+        write_atomic(path, save({name: array for name, array in self._asdict().items() if array is not None}))
 
     def unpack(self) -> np.ndarray:
         return np.multiply(self.values, self.scale, dtype=np.float16)

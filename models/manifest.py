@@ -9,9 +9,9 @@ from ..core.errors import RoadsceneError
 from ..core.storage import DamagedError, fingerprint, read_record, sha256_of, write_record
 from .schema import Schema, canonical
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "model.json"
-STARTER = Path(__file__).with_name("starter")
+STARTERS = {"starter": Path(__file__).with_name("starter"), "starter-b": Path(__file__).with_name("starter_b")}
 
 TRUNK_WEIGHTS = "trunk.safetensors"
 TIP_WEIGHTS = "tip.safetensors"
@@ -20,6 +20,11 @@ CHANGE = "change.safetensors"
 PROBES = "probes.safetensors"
 RANGES = "ranges.safetensors"
 RETENTION = "retention.safetensors"
+TEACHER_HEADS = "teacher_heads.safetensors"
+TEACHER = "teacher.safetensors"
+FAMILIARITY = "familiarity.safetensors"
+ALIGNMENT = "alignment.safetensors"
+TRAINED_ON = "trained_on.safetensors"
 REFERENCE = "reference.safetensors"
 TRUNK_GRAPH = "trunk.onnx"
 TRUNK_INT8_GRAPH = "trunk.int8.onnx"
@@ -56,6 +61,24 @@ class Architecture(msgspec.Struct, frozen=True):
         return 2 * tokens * channels
 
 
+class Step(msgspec.Struct, frozen=True):
+    """One run of a trainer, in the making of a model."""
+
+    command: str
+    start: str  # the backbone's name, or the identity of the model that it went on from
+    data: list[str]  # the names of the tables and folders, without their paths
+    labels: dict[str, int]  # how many real labels each attribute had
+    model_labelled: dict[str, int] = {}  # and how many of the teacher's
+
+
+class Taught(msgspec.Struct, frozen=True):
+    """With the teacher's heads, all that it needs to label for this model again."""
+
+    teacher: str
+    words: dict[str, dict[str, list[str]]]  # descriptions by attribute and class
+    schema: Schema  # of its heads: the attributes that it can label
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     kind: Literal["checkpoint", "bundle", "tip"]
@@ -65,6 +88,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     backbone_digest: str | None = None  # set where the weights are a change to the named backbone
     int8_loss: dict[str, float] = {}  # by back end: most points of accuracy lost on any attribute
     origin: str | None = None  # identity of the checkpoint that a bundle was made from
+    terms: list[str] = []  # of the data that it, and the models that it came from, learned from
+    steps: list[Step] = []  # oldest first
+    taught: Taught | None = None
+    settling_s: dict[str, Annotated[float, msgspec.Meta(ge=0, le=3600)]] = {}  # for attributes that change slowly
 
     def __post_init__(self) -> None:
         has_classes = min(self.schema.sizes, default=0) >= 1
@@ -87,7 +114,7 @@ class ModelFolder:
 
     @classmethod
     def named(cls, model: str | Path) -> "ModelFolder":
-        return cls(STARTER if model == "starter" else Path(model))
+        return cls(STARTERS.get(model, Path(model)) if isinstance(model, str) else model)
 
     @classmethod
     def seal(cls, path: Path, manifest: Manifest, names: list[str]) -> "ModelFolder":
@@ -101,6 +128,10 @@ class ModelFolder:
         """The same for a checkpoint and every bundle made from it, wherever they lie."""
         weights = [self.manifest.files.get(name) for name in (TRUNK_WEIGHTS, TIP_WEIGHTS, CHANGE)]
         return self.manifest.origin or fingerprint(weights, self.schema)
+
+    @property
+    def starter_name(self) -> str | None:
+        return next((name for name, path in STARTERS.items() if path == self.path), None)
 
     def has(self, name: str) -> bool:
         return name in self.manifest.files

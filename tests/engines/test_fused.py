@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -19,6 +20,7 @@ from roadscene.engines.engine import Part
 from roadscene.engines.fused import program
 from roadscene.engines.triton_graph import TritonOps, tip_program, trunk_program
 from roadscene.engines.tuning import tune
+from roadscene.models.familiarity import Familiarity
 from roadscene.models.manifest import Architecture, ModelFolder
 from roadscene.models.network import SceneNet
 from roadscene.models.schema import Schema
@@ -30,6 +32,7 @@ POINTERS = {torch.float16: "*fp16", torch.float32: "*fp32", torch.uint8: "*u8", 
 INTERPRETED = """
 import sys, torch
 from roadscene.engines.triton_graph import TritonOps, tip_program, trunk_program
+from roadscene.models.familiarity import Familiarity
 from roadscene.models.manifest import Architecture
 from roadscene.models.network import SceneNet
 from roadscene.models.schema import Schema
@@ -46,9 +49,14 @@ frames = torch.randint(0, 256, (batch, size, size, 3), dtype=torch.uint8)
 features = network.trunk(frames)[0]
 probs = network.tip.probabilities(network.tip(features).logits)
 trunk, tip = ({k: v.numpy() for k, v in part.state_dict().items()} for part in (network.trunk, network.tip))
+mean, whitening, shifts = torch.randn(8 * width), torch.randn(8 * width, 8 * width) / 500, features[:, :1] / 2
+familiarity = Familiarity(mean.numpy(), whitening.numpy(), None, 5.0)
+watchful = tip_program(TritonOps("cpu"), tip, architecture, network.schema, batch, familiarity)
+shifted, whitened = torch.cat([features + shifts, shifts], 1), (features.mean(1) - mean) @ whitening
 for (source, launches, result), given, expected in (
     (trunk_program(TritonOps("cpu"), trunk, architecture, batch), frames, features),
     (tip_program(TritonOps("cpu"), tip, architecture, network.schema, batch), features, probs),
+    (watchful, shifted, torch.cat([probs, whitened], 1)),
 ):
     source.copy_(given)
     for launch in launches:
@@ -65,7 +73,7 @@ for (source, launches, result), given, expected in (
 def test_the_kernels_give_timms_results_in_the_interpreter(shape):
     command = [sys.executable, "-c", INTERPRETED, *shape.split()]
     errors = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"}, text=True).split()
-    assert len(errors) == 2 and max(map(float, errors)) < 0.005
+    assert len(errors) == 3 and max(map(float, errors)) < 0.005
 
 
 def compiled(launch, tiling, capability):
@@ -85,14 +93,15 @@ def launches_of(width, batch, capability):
     trunk, tip = ({k: v.numpy() for k, v in part.state_dict().items()} for part in (network.trunk, network.tip))
     ops = TritonOps("cpu", overlap=capability >= 90)
     trunk_program(ops, trunk, architecture, batch)
-    return tip_program(ops, tip, architecture, network.schema, batch).launches
+    familiarity = Familiarity(np.zeros(8 * width, np.float32), np.eye(8 * width, dtype=np.float32), None, 5.0)
+    return tip_program(ops, tip, architecture, network.schema, batch, familiarity).launches
 
 
 @pytest.mark.parametrize(("width", "batch", "capability"), [(128, 1, 87), (96, 1, 90), (128, 8, 90), (96, 8, 87)])
 def test_swin_b_and_swin_t_compile_for_an_orin_and_a_hopper(width, batch, capability, campaign):
     """CI compiles the likeliest tiling of each kind of launch, and the campaign every tiling of every launch."""
     launches = launches_of(width, batch, capability)
-    assert len(launches) == (4 if batch == 1 else 5) * 8 + 13
+    assert len(launches) == (4 if batch == 1 else 5) * 8 + 16
 
     def kind(launch):
         switches = [name for name, value in launch.constants.items() if value is True]

@@ -99,7 +99,8 @@ def test_black_white_and_glare_stay_finite_and_close_in_fp16(bundle, layer_norm_
     trunk, tip = map(ReferenceEvaluator, graphs)
     assert {0, 255} <= {frame.mean() for frame in reference.frames}
     assert 0 < reference.feature_error(trunk.run(None, {"frames": reference.frames})[0]) < 0.01
-    assert reference.probability_error(tip.run(None, {"features": reference.features})[0]) < 0.01
+    result = tip.run(None, {"features": np.pad(reference.features, [(0, 0), (0, 1), (0, 0)])})[0]  # with no alignment
+    assert reference.probability_error(result[:, : sum(model.schema.sizes)]) < 0.01
 
 
 def test_tensorrt_before_10_6_gets_no_layer_norm_operator():
@@ -162,7 +163,7 @@ def test_a_damaged_file_is_named(copy, name, damage):
         open_backend("onnxruntime_cpu", ModelFolder(copy))
 
 
-@pytest.mark.parametrize(("change", "cause"), [({"format": 2}, "format 2"), ({"files": {"../x": ""}}, "damaged")])
+@pytest.mark.parametrize(("change", "cause"), [({"format": 99}, "format 99"), ({"files": {"../x": ""}}, "damaged")])
 def test_a_newer_format_or_a_file_outside_is_refused(copy, change, cause):
     (copy / files.MANIFEST).write_text(json.dumps(json.loads((copy / files.MANIFEST).read_text()) | change))
     with pytest.raises(RoadsceneError, match=cause):
