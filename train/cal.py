@@ -32,7 +32,10 @@ def select(
         return np.random.default_rng(seed).permutation(len(pool))[:budget]
     logits, embeddings = predict(network, pool)
     if selector == "cal":
-        return selection.nearest_to_targets(embeddings.numpy(), predict(network, targets).embeddings.numpy(), budget)
+        guessed = predict(network, targets)
+        classes = [part.argmax(1).numpy() for part in guessed.logits.split(network.schema.sizes, 1)]
+        wanted = guessed.embeddings.numpy()[selection.stratified(classes, budget, seed)]
+        return selection.nearest_to_targets(embeddings.numpy(), wanted, budget)
     labelled = predict(network, learned.inputs).embeddings
     if selector == "coreset":
         return selection.core_set(embeddings.numpy(), labelled.numpy(), budget)

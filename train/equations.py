@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -85,6 +86,13 @@ def divergence(logits: Tensor, anchor: Tensor, sizes: Sequence[int]) -> Tensor:
     """KL from the anchor's probabilities, as [images, attributes]."""
     pairs = zip(logits.split(list(sizes), 1), anchor.split(list(sizes), 1))
     return torch.stack([(old.softmax(1) * (old.log_softmax(1) - new.log_softmax(1))).sum(1) for new, old in pairs], 1)
+
+
+def rarity(classes: Sequence[np.ndarray]) -> np.ndarray:
+    """Each image's chance of being drawn, from its class of each attribute. The rarest of them decides."""
+    sizes = [np.bincount(own)[own] for own in classes]  # [attributes, images]
+    weights = np.min(sizes, 0) ** -0.5
+    return weights / weights.sum()
 
 
 def embedding_drift(new: Tensor, old: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from . import machine
 
 MAX_ROTATION_DEGREES = 8
 SMALLEST_CROP = 0.75  # of each side
-_TRUNK_BATCH = {"cpu": 8, "cuda": 64}
+IMAGE_BATCH = {"cpu": 8, "cuda": 64}
 
 
 class Inputs(Protocol):
@@ -94,7 +94,7 @@ class FeatureCache:
             missing = [row for row, file in enumerate(files) if not self._whole(file[view], shape)]
             machine.wait_for_all()  # so that all see the same files missing
             frames = ImageFiles(paths, self.network.architecture.size, augment=True)
-            plan = in_batches(missing[machine.rank() :: machine.processes()], _TRUNK_BATCH[machine.device().type])
+            plan = in_batches(missing[machine.rank() :: machine.processes()], IMAGE_BATCH[machine.device().type])
             for rows, batch in track(batches(frames, plan, view or None), len(plan), "trunk features"):
                 with torch.inference_mode(), machine.mixed_precision():
                     features = self.network.trunk.eval().to(batch.device)(batch)[0]

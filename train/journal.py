@@ -21,9 +21,12 @@ Curves = list[dict[str, float]]  # by epoch or cycle; a name is `PANEL/LINE`
 
 
 class Journal:
-    """`run` names the data and settings: a saved state is resumed only by the run that wrote it."""
+    """`run` names the data and settings: a saved state is resumed only by the run that wrote it.
 
-    def __init__(self, out: Path, state: Path, run: str, save_every_s: float) -> None:
+    Without `out` it draws and logs nothing.
+    """
+
+    def __init__(self, out: Path | None, state: Path, run: str, save_every_s: float) -> None:
         self.out, self.state, self.run, self.save_every_s = out, state, run, save_every_s
         self.curves: Curves = []
         self._saved_at = time.monotonic()
@@ -54,10 +57,12 @@ class Journal:
         self.curves.append(values)
         if machine.rank() != 0:
             return
-        from torch.utils.tensorboard import SummaryWriter
-
         if time.monotonic() - self._saved_at >= self.save_every_s:
             self._save(trainer, extra)
+        if self.out is None:
+            return
+        from torch.utils.tensorboard import SummaryWriter
+
         with SummaryWriter(self.out / "tensorboard", filename_suffix=f".{len(self.curves)}") as board:
             for name, value in values.items():
                 board.add_scalar(name, value, len(self.curves))

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..data.splits import training_splits
 from ..models.network import Output, SceneNet
 from ..models.schema import NO_LABEL
 from . import equations, machine
@@ -23,8 +22,8 @@ _DISTILLED_STAGES = {"none": 0, "last": 1, "all": 4}
 
 def train(data: Sequence[Path], out: Path, settings: TrainSettings) -> None:
     machine.join_process_group()
-    job = Job(settings.arch, out, settings, frozen_trunk=settings.kaa.freeze_trunk)
-    splits = training_splits(data, keep_undefined=settings.keep_undefined)
+    job = Job("train", settings.arch, data, out, settings, frozen_trunk=settings.kaa.freeze_trunk)
+    splits = job.splits(data)
     student = job.network(job.schema_for(splits.train + splits.val))
     job.claim_folder()
     train, val = job.labelled(student, splits.train, training=True), job.labelled(student, splits.val)
@@ -39,17 +38,18 @@ def train(data: Sequence[Path], out: Path, settings: TrainSettings) -> None:
 def accumulate(
     student: SceneNet, train: Labelled, val: Labelled, settings: TrainSettings, journal: Journal
 ) -> SceneNet:
-    """Algorithm 1. Returns the teacher's encoder with the student's heads, or the student where none teaches."""
+    """Algorithm 1. Returns the teacher's encoder with the student's heads, or the student if asked for that."""
     kaa = settings.kaa
     stages = _DISTILLED_STAGES[kaa.distillation]
     student.projectors.requires_grad_(stages > 1 and not kaa.freeze_trunk)
     trainer = Trainer(student, kaa.peak_rate, settings.weight_decay)
-    teacher = copy.deepcopy(student).eval() if stages else student
+    teacher = copy.deepcopy(student).eval()
     teacher.tip.heads = student.tip.heads
-    encoder = [name for name in trainer.parameters if stages and ".heads." not in name]
+    encoder = [name for name in trainer.parameters if ".heads." not in name]
     remembered = [teacher.get_parameter(name) for name in encoder]
     estimates = torch.zeros(len(student.schema.attributes), dtype=torch.float64)
     resumable = [estimates, *remembered]
+    result = teacher if kaa.averaged_teacher else student
 
     for cycle in range(journal.resume(trainer, resumable) + 1, kaa.cycles + 1):
         values = {}
@@ -73,9 +73,9 @@ def accumulate(
         learned = [trainer.parameters[name] for name in encoder]
         equations.consolidate(remembered, learned, equations.stability(cycle, kaa.cycles))
         if machine.rank() == 0 and cycle < kaa.cycles:
-            values |= validate(teacher, val)
+            values |= validate(result, val)
         journal.record(f"cycle {cycle}/{kaa.cycles}", values, trainer, resumable)
-    return teacher
+    return result
 
 
 def deal_tasks(labels: np.ndarray, cycle: int) -> np.ndarray:

@@ -84,6 +84,18 @@ class Trainer:
         return total.item() / max(len(shares) * count, 1)
 
 
+def minimise(loss: Callable[[], Tensor], unknowns: list[Tensor]) -> None:
+    """For a small convex fit, with all of its data at once."""
+    optimizer = torch.optim.LBFGS(unknowns, max_iter=120, line_search_fn="strong_wolfe")
+
+    def with_gradients() -> Tensor:
+        optimizer.zero_grad()
+        (value := loss()).backward()
+        return value
+
+    optimizer.step(with_gradients)
+
+
 def shuffled(rows: np.ndarray, batch_size: int, seed: int) -> list[np.ndarray]:
     return in_batches(np.random.default_rng(seed).permutation(rows), batch_size)
 

@@ -52,6 +52,11 @@ def join_process_group() -> None:
         distributed.init_process_group("nccl" if device().type == "cuda" else "gloo")
 
 
+def refuse_several_processes(command: str) -> None:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise RoadsceneError(f"{command} runs in one process; start it without torchrun")
+
+
 def _in_process_group() -> bool:
     """Some of NVIDIA's Jetson builds of torch have no `distributed`, and then lack even `is_initialized`."""
     return distributed.is_available() and distributed.is_initialized()

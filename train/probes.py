@@ -6,7 +6,7 @@ import torch
 from ..models.network import SceneNet
 from ..models.schema import NO_LABEL
 from . import machine
-from .inputs import InMemory, Inputs
+from .inputs import IMAGE_BATCH, InMemory, Inputs, batches, in_batches
 from .loop import predict
 
 PROBES = 192
@@ -56,9 +56,22 @@ def make_probes(
     return np.concatenate([probes, random.permutation(inherited)[: max(PROBES - len(probes), 0)]])
 
 
+def pooled_features(network: SceneNet, inputs: Inputs, most: int) -> np.ndarray:
+    """Of all the images, or of a sample."""
+    rows = np.random.default_rng(0).permutation(len(inputs))[:most]
+    plan = in_batches(rows, IMAGE_BATCH[machine.device().type])
+    parts = [trunk_features(network, batch).mean(1).cpu().numpy() for _, batch in batches(inputs, plan, None)]
+    return np.concatenate(parts) if parts else np.zeros((0, network.architecture.feature_shape[1]), np.float32)
+
+
 def _mean_features(network: SceneNet, members: np.ndarray) -> np.ndarray:
-    batch = torch.from_numpy(members).to(machine.device())
+    return trunk_features(network, members).mean(0).cpu().numpy()
+
+
+def trunk_features(network: SceneNet, inputs: np.ndarray | torch.Tensor) -> torch.Tensor:
+    """From prepared frames, or from features that were cached."""
+    batch = torch.as_tensor(inputs, device=machine.device())
     if not batch.is_floating_point():
-        with torch.inference_mode(), machine.mixed_precision():
-            batch = network.trunk(batch)[0]
-    return batch.float().mean(0).cpu().numpy()
+        with torch.no_grad(), machine.mixed_precision():
+            batch = network.trunk.eval().to(batch.device)(batch)[0]
+    return batch.float()

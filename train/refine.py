@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ..core.errors import RoadsceneError
 from ..data.examples import Example, check_examples, read_examples, read_unlabelled
 from ..data.guesses import write_guesses
-from ..data.splits import Splits, carved, training_splits
+from ..data.splits import Splits, carved
 from ..data.tables import write_table
 from ..models.network import SceneNet
 from ..models.schema import Schema
@@ -41,10 +41,9 @@ class Acquisition(NamedTuple):
 def refine(
     start: str, data: Sequence[Path], out: Path, settings: TrainSettings, acquisition: Acquisition | None = None
 ) -> None:
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise RoadsceneError("refine runs in one process; start it without torchrun")
-    job = Job(start, out, settings, frozen_trunk=True)
-    splits = training_splits(data, keep_undefined=settings.keep_undefined)
+    machine.refuse_several_processes("refine")
+    job = Job("refine", start, [*data, *([acquisition.pool] if acquisition else [])], out, settings, frozen_trunk=True)
+    splits = job.splits(data)
     if acquisition:
         picks = _acquire(job, splits, acquisition)
         if picks is None:
@@ -63,8 +62,7 @@ def _fit(job: Job, splits: Splits, logs: Path) -> tuple[SceneNet, Learned]:
         return network.to(machine.device()), Learned(InMemory([]), np.zeros(0))
     train, val = job.labelled(network, splits.train, training=True), job.labelled(network, splits.val)
     journal = job.journal(network, splits.train, logs)
-    known = job.parent.schema.attributes if job.parent else ()
-    losses = fine_tune(network, train, job.settings, known=known, val=val, journal=journal)
+    losses = fine_tune(network, train, job.settings, known=job.known.attributes, val=val, journal=journal)
     job.save(network, train, val, journal, "epoch")
     return network, Learned(train.inputs, losses)
 
@@ -89,7 +87,7 @@ def _acquire(job: Job, splits: Splits, acquisition: Acquisition) -> list[Example
             logits = predict(network, job.features([example.path for example in chosen])).logits
             _write_round(table, chosen, network.schema, answers, network.tip.probabilities(logits).tolist())
         job.work.mkdir(exist_ok=True)
-        labelled = read_examples(table, keep_undefined=keep)
+        labelled = read_examples(table, keep_undefined=keep, ignore=job.settings.ignore)
         if not any(example.labels for example in labelled):
             log.info("round %d: fill in %s, or label it with `roadscene console --round %s`", number, table, table)
             log.info("leave empty what you cannot tell, then run this command again")

@@ -1,6 +1,7 @@
 """Which images of a pool to have labelled. Each selector reads the pool in chunks and returns distinct rows."""
 
 import heapq
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,6 +11,20 @@ SHORTLIST = 8  # budgets' worth of near images that `mixed` chooses among
 _CHUNK = 8192
 _NEIGHBOURS = 32
 _TAKEN = -1  # the gap of an image that has been picked
+
+
+def stratified(classes: list[np.ndarray], count: int, seed: int) -> np.ndarray:
+    """Equation 18: about `count` rows, as many of each class of each attribute as of any other.
+
+    Targets have no labels, so `classes` are the model's guesses, an array for each attribute.
+    """
+    order = np.random.default_rng(seed).permutation(len(classes[0]))
+    strata = [order[own[order] == index] for own in classes for index in np.unique(own)]
+    taken: dict[int, None] = {}
+    for members in sorted(strata, key=len):
+        free = [row for row in members.tolist() if row not in taken]
+        taken |= dict.fromkeys(free[: math.ceil(count / len(strata))])
+    return np.array(list(taken), int)
 
 
 def nearest_to_targets(pool: np.ndarray, targets: np.ndarray, budget: int) -> np.ndarray:

@@ -1,26 +1,27 @@
-"""Whether a candidate may take the place of the version in use."""
+"""Whether a candidate may take the place of the version in use. It must gain on new frames, and keep what was known."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ...data.metrics import by_attribute, calibration_error, hits
+from ...data.metrics import by_attribute, calibration_error, hits, macro_f1
 from ...data.trials import Change, Trial
 from ...models.schema import NO_LABEL, Schema
+from .significance import allowed_chance, chance_of_gain
 
-FEWEST_HELD_OUT = 10
 FEWEST_RETENTION_LABELS = 100  # an attribute with fewer is judged on the probes
-FEWEST_PROBES = 16
+FEWEST_PROBES = 12
 FEWEST_FOR_RECALL = 5
+FEW_PROBES, FEWEST_TO_RELEARN = 2, 5  # that show a class, and held-out new frames of it
+FEWEST_FOR_F1 = 20  # retention images of a class; with fewer, one image would move macro F1 by a point
 SHIFT_PER_POINT = 0.0175  # the shift on the probes that stands for one point of accuracy
+ODDS_SHIFT_PER_POINT = 0.3  # the move of a class's threshold, in logits, that stands for one point of macro F1
 MAX_RECALL_LOSS = 0.15
 MAX_PROBE_CLASS_LOSS = 0.5
 MAX_CALIBRATION_LOSS = 0.05
-SURE_GAIN = 1.645  # standard errors: one chance in twenty
-SLIGHT_LOSS = 0.005
-OLD_POINT_WORTH = 4  # new points, when passing candidates are ranked
 
 
 class EvaluationSet(NamedTuple):
@@ -28,6 +29,7 @@ class EvaluationSet(NamedTuple):
 
     labels: np.ndarray
     before: np.ndarray
+    groups: Sequence[str] = ()
 
 
 class Predictions(NamedTuple):
@@ -37,6 +39,11 @@ class Predictions(NamedTuple):
     earlier: np.ndarray
     retention: np.ndarray
     probes: np.ndarray
+
+
+class Objection(NamedTuple):
+    attribute: str
+    text: str  # which goes on from "it"
 
 
 class _Comparison(NamedTuple):
@@ -67,9 +74,10 @@ class Gate:
         retention: EvaluationSet,
         probes: np.ndarray,
         max_loss_points: float,
+        earlier_tries: int = 0,
     ) -> None:
         self.schema, self.new, self.earlier, self.retention, self.probes = schema, new, earlier, retention, probes
-        self.max_loss = max_loss_points / 100
+        self.max_loss, self.allowed_chance = max_loss_points / 100, allowed_chance(earlier_tries)
         counts = (retention.labels != NO_LABEL).sum(0)
         self.on_probes = [name for name, count in zip(schema.attributes, counts) if count < FEWEST_RETENTION_LABELS]
 
@@ -77,7 +85,7 @@ class Gate:
         if self.on_probes and len(self.probes) < FEWEST_PROBES:
             return (
                 f"nothing could show what it forgets of {', '.join(self.on_probes)}: the model has only "
-                f"{len(self.probes)} probes; export it with --retention"
+                f"{len(self.probes)} probes to score; export it with --retention"
             )
         return None
 
@@ -86,72 +94,127 @@ class Gate:
         earlier = self._compare(self.earlier, predictions.earlier)
         retention = self._compare(self.retention, predictions.retention)
         retention = [comparison for comparison in retention if comparison.attribute not in self.on_probes]
+        f1 = dict(self._macro_f1(predictions.retention))
         shifts = {}
         for attribute in self.on_probes:
             columns = self.schema.columns[attribute]
             shifts[attribute] = probe_shift(self.probes[:, columns], predictions.probes[:, columns])
-        objections = [
-            *self._not_better(new),
-            *self._surely_worse(new, "the held-out new frames"),
-            *self._forgotten(retention),
-            *self._miscalibrated(predictions.retention),
-            *self._surely_worse(earlier, "earlier held-out frames"),
+        harms = [
             *self._classes_lost(predictions),
+            *self._forgotten(retention, f1),
             *self._shifted(shifts),
+            *self._thresholds_moved(predictions.probes),
+            *self._miscalibrated(predictions.retention),
+            *self._surely_worse(earlier, "frames that earlier updates held out"),
         ]
-        return Trial(strength, _changes(new), _changes(earlier), _changes(retention), shifts, objections)
+        net_gains = self._net_gains(predictions.new)
+        chance = chance_of_gain(net_gains)
+        doubts = [*self._not_surely_better(net_gains, chance), *self._surely_worse(new, "the held-out new frames")]
+        return Trial(
+            strength=strength,
+            new=_changes(new),
+            earlier=_changes(earlier),
+            retention=_changes(retention),
+            probe_shift=shifts,
+            objections=[objection.text for objection in (*harms, *doubts)],
+            retention_f1=f1,
+            harmed=list(dict.fromkeys(harm.attribute for harm in harms)),
+            frames=len(self.new.labels),
+            groups=len(net_gains),
+            chance=float(f"{chance:.3g}"),
+        )
 
     def _compare(self, evaluation: EvaluationSet, probs: np.ndarray) -> list[_Comparison]:
         before = hits(self.schema, evaluation.before, evaluation.labels)
         after = hits(self.schema, probs, evaluation.labels)
         return [_Comparison(attribute, before[attribute], after[attribute]) for attribute in before]
 
-    def _not_better(self, comparisons: list[_Comparison]) -> Iterator[str]:
-        """A sign test: the labels it gains must outnumber those it loses by more than chance."""
-        gained = lost = 0
-        for _, right_before, right_after in comparisons:
-            gained += int(np.sum(right_after & ~right_before))
-            lost += int(np.sum(right_before & ~right_after))
-        if gained - lost <= SURE_GAIN * math.sqrt(gained + lost):
-            yield f"it is no better on the held-out new frames ({gained} labels gained, {lost} lost)"
+    def _net_gains(self, probs: np.ndarray) -> list[int]:
+        """For each group, the labels that the candidate gains less those that it loses."""
+        gains: Counter[str] = Counter(dict.fromkeys(self.new.groups, 0))
+        for columns, truth in zip(self.schema.columns.values(), self.new.labels.T):
+            right_before, right_after = (
+                self.new.before[:, columns].argmax(1) == truth,
+                probs[:, columns].argmax(1) == truth,
+            )
+            for group, gain in zip(self.new.groups, right_after.astype(int) - right_before, strict=True):
+                gains[group] += int(gain)
+        return list(gains.values())
 
-    def _surely_worse(self, comparisons: list[_Comparison], where: str) -> Iterator[str]:
+    def _not_surely_better(self, net_gains: list[int], chance: float) -> Iterator[Objection]:
+        if chance > self.allowed_chance:
+            better, worse = sum(gain > 0 for gain in net_gains), sum(gain < 0 for gain in net_gains)
+            yield Objection(
+                "",
+                f"is not surely better: it does better in {better} of {len(net_gains)} held-out groups of frames and "
+                f"worse in {worse}",
+            )
+
+    def _surely_worse(self, comparisons: list[_Comparison], where: str) -> Iterator[Objection]:
         """These sets are small, so a loss counts only where it passes the bound by a standard error."""
         for comparison in comparisons:
             loss, error = comparison.loss()
             if loss - error > self.max_loss:
-                yield f"{comparison.attribute} loses {100 * loss:.1f} points on {where}"
+                name = comparison.attribute
+                yield Objection(name, f"would lose {100 * loss:.1f} points of {name} on {where}")
 
-    def _forgotten(self, comparisons: list[_Comparison]) -> Iterator[str]:
-        """The retention set is a sample too. Here the doubt counts against the candidate."""
+    def _macro_f1(self, probs: np.ndarray) -> Iterator[tuple[str, Change]]:
+        for attribute, probs_before, probs_after, truth in self._on_retention(probs):
+            classes = np.flatnonzero(np.bincount(truth) >= FEWEST_FOR_F1)
+            if len(classes):
+                before, after = (macro_f1(part.argmax(1), truth, classes) for part in (probs_before, probs_after))
+                yield attribute, Change(round(before, 4), round(after, 4), len(truth))
+
+    def _forgotten(self, comparisons: list[_Comparison], f1: dict[str, Change]) -> Iterator[Objection]:
+        """The retention set is a sample too. For accuracy, the doubt counts against the candidate."""
+        limit = f"on the retention set, where the limit is {100 * self.max_loss:g}"
         for comparison in comparisons:
-            loss, error = comparison.loss()
+            name, (loss, error) = comparison.attribute, comparison.loss()
             if loss + error > self.max_loss:
-                yield (
-                    f"{comparison.attribute} loses {100 * loss:.1f} ± {100 * error:.1f} points on the retention set, "
-                    f"and the limit is {100 * self.max_loss:g}"
-                )
+                yield Objection(name, f"would lose {100 * loss:.1f} ± {100 * error:.1f} points of {name} {limit}")
+            elif name in f1 and (f1_loss := f1[name].before - f1[name].after) > self.max_loss:
+                yield Objection(name, f"would lose {100 * f1_loss:.1f} points of {name}'s macro F1 {limit}")
 
-    def _miscalibrated(self, probs: np.ndarray) -> Iterator[str]:
+    def _miscalibrated(self, probs: np.ndarray) -> Iterator[Objection]:
+        for attribute, probs_before, probs_after, truth in self._on_retention(probs):
+            growth = calibration_error(probs_after, truth) - calibration_error(probs_before, truth)
+            if not growth <= MAX_CALIBRATION_LOSS:  # NaN fails too
+                text = f"would be wrongly sure or unsure of {attribute} on the retention set, by {growth:.0%} more"
+                yield Objection(attribute, text)
+
+    def _on_retention(self, probs: np.ndarray) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
+        """For each attribute that it can judge: the probabilities before and after, and the labels."""
         before = by_attribute(self.schema, self.retention.before, self.retention.labels)
         after = by_attribute(self.schema, probs, self.retention.labels)
         for (attribute, probs_before, truth), (_, probs_after, _) in zip(before, after):
-            growth = calibration_error(probs_after, truth) - calibration_error(probs_before, truth)
-            if attribute not in self.on_probes and not growth <= MAX_CALIBRATION_LOSS:  # NaN fails too
-                yield f"{attribute}'s calibration error grows by {growth:.2f} on the retention set"
+            if attribute not in self.on_probes:
+                yield attribute, probs_before, probs_after, truth
 
-    def _shifted(self, shifts: dict[str, float]) -> Iterator[str]:
-        limit = 100 * self.max_loss * SHIFT_PER_POINT
+    def _shifted(self, shifts: dict[str, float]) -> Iterator[Objection]:
         for attribute, shift in shifts.items():
-            if not shift <= limit:  # NaN fails too
-                yield f"{attribute} shifts {shift:.3f} on the probes, and the limit is {limit:.3f}"
+            points = shift / SHIFT_PER_POINT
+            if not points <= 100 * self.max_loss:  # NaN fails too
+                text = f"would change its answers for {attribute} on familiar scenes, by the probes"
+                yield Objection(attribute, f"{text}, {points / (100 * self.max_loss or 1):.1f} times as much as it may")
 
-    def _classes_lost(self, predictions: Predictions) -> Iterator[str]:
+    def _thresholds_moved(self, probs: np.ndarray) -> Iterator[Objection]:
+        """A rare class can lose a third of its recall while the mean shift stays small."""
+        for attribute in self.on_probes:
+            for column, name in enumerate(self.schema.attributes[attribute], self.schema.columns[attribute].start):
+                move = odds_shift(self.probes[:, column], probs[:, column])
+                if abs(move) > 100 * self.max_loss * ODDS_SHIFT_PER_POINT:
+                    how = "more" if move > 0 else "less"
+                    yield Objection(attribute, f"would say {attribute}={name} {how} readily than before, by the probes")
+
+    def _classes_lost(self, predictions: Predictions) -> Iterator[Objection]:
         """Each class is judged on its retention images. Where those are too few, it is judged on the probes."""
-        for (attribute, columns), truth in zip(self.schema.columns.items(), self.retention.labels.T):
+        for (attribute, columns), truth, new_truth in zip(
+            self.schema.columns.items(), self.retention.labels.T, self.new.labels.T
+        ):
+            classes = self.schema.attributes[attribute]
             guesses_before = self.retention.before[:, columns].argmax(1)
             guesses_after = predictions.retention[:, columns].argmax(1)
-            for index, name in enumerate(self.schema.attributes[attribute]):
+            for index, name in enumerate(classes):
                 is_this_class = truth == index
                 images = int(is_this_class.sum())
                 if images >= FEWEST_FOR_RECALL:
@@ -159,22 +222,25 @@ class Gate:
                     found_after = np.sum(guesses_after[is_this_class] == index)
                     lost = int(found_before - found_after)
                     if lost > max(MAX_RECALL_LOSS * images, 1):
-                        yield f"{attribute}={name} loses {lost} of its {images} retention images"
-                if images < FEWEST_FOR_RECALL or attribute in self.on_probes:
-                    column = columns.start + index
-                    share_lost = _probability_lost(self.probes[:, column], predictions.probes[:, column])
-                    if share_lost > MAX_PROBE_CLASS_LOSS:
-                        yield f"{attribute}={name} loses {share_lost:.0%} of its probability on the probes"
+                        instead = _taken_for(predictions.retention[is_this_class, columns], index, classes)
+                        text = f"would take {lost} of the {images} retention images of {attribute}={name} for {instead}"
+                        yield Objection(attribute, text)
+                showing = self.probes[:, columns.start + index] > 0.5
+                # Of a class that it hardly saw, the factory knows a few images by heart. New labels know it better.
+                is_relearned = showing.sum() <= FEW_PROBES and np.sum(new_truth == index) >= FEWEST_TO_RELEARN
+                if showing.any() and not is_relearned and (images < FEWEST_FOR_RECALL or attribute in self.on_probes):
+                    before, after = self.probes[showing, columns], predictions.probes[showing, columns]
+                    if 1 - after[:, index].sum() / before[:, index].sum() > MAX_PROBE_CLASS_LOSS:
+                        instead = _taken_for(after, index, classes)
+                        yield Objection(attribute, f"would take most {attribute}={name} for {instead}, by the probes")
 
 
 def _changes(comparisons: list[_Comparison]) -> dict[str, Change]:
     return {comparison.attribute: comparison.change() for comparison in comparisons}
 
 
-def _probability_lost(before: np.ndarray, after: np.ndarray) -> float:
-    """The share that one class loses, on the probes where it had better than even odds."""
-    showing = before > 0.5
-    return float(1 - after[showing].sum() / before[showing].sum()) if showing.any() else 0.0
+def _taken_for(probs: np.ndarray, true_class: int, classes: list[str]) -> str:
+    return next(classes[index] for index in np.argsort(-probs.sum(0)) if index != true_class)
 
 
 def probe_shift(factory: np.ndarray, candidate: np.ndarray) -> float:
@@ -186,24 +252,16 @@ def probe_shift(factory: np.ndarray, candidate: np.ndarray) -> float:
     return round(float(divergences.mean()), 4)
 
 
-def merit(trial: Trial) -> float:
-    """What it gains, less what it costs. Ranking by gain alone would pick whichever stands nearest the bound."""
-    return _gain(trial) - OLD_POINT_WORTH * _worst_loss(trial)
+def odds_shift(factory: np.ndarray, candidate: np.ndarray) -> float:
+    """How far one class's log odds have moved, on the probes that lie near its threshold."""
+    factory, candidate = np.clip(factory, 1e-4, 1 - 1e-4), np.clip(candidate, 1e-4, 1 - 1e-4)
+    nearness = factory * (1 - factory)
+    moves = np.log(candidate / (1 - candidate)) - np.log(factory / (1 - factory))
+    return float(np.sum(nearness * moves) / (nearness.sum() + 1))  # the 1 keeps a lone probe from deciding
 
 
-def is_final(trial: Trial) -> bool:
-    """A stronger penalty is of no use where nothing is gained, or nothing forgotten. It can make a noisy gain sure."""
-    forgets_nothing = not trial.objections and _worst_loss(trial) <= SLIGHT_LOSS
-    return _gain(trial) <= 0 or forgets_nothing
-
-
-def _gain(trial: Trial) -> float:
-    changes = trial.new.values()
-    gains = [change.after - change.before for change in changes]
-    return float(np.average(gains, weights=[change.count for change in changes]))
-
-
-def _worst_loss(trial: Trial) -> float:
-    on_retention = [change.before - change.after for change in trial.retention.values()]
-    on_probes = [shift / SHIFT_PER_POINT / 100 for shift in trial.probe_shift.values()]
+def cost_in_points(trial: Trial) -> float:
+    """Its worst loss on old data."""
+    on_retention = [100 * (change.before - change.after) for change in trial.retention.values()]
+    on_probes = [shift / SHIFT_PER_POINT for shift in trial.probe_shift.values()]
     return max([0, *on_retention, *on_probes])

@@ -11,6 +11,7 @@ from ...models.network import Output, Tip
 from ...models.schema import NO_LABEL
 from .. import equations, machine
 from ..inputs import InMemory
+from ..journal import Journal
 from ..loop import Pass, Trainer, predict, seed_for, shuffled
 
 PEAK_RATE = 3e-4
@@ -31,10 +32,7 @@ class Replay(NamedTuple):
 
     def chances(self, sizes: list[int]) -> np.ndarray:
         """Of being drawn. What shows a rare class is drawn more often, since such classes are the first to go."""
-        guesses = [part.argmax(1).numpy() for part in self.logits.split(sizes, 1)]
-        class_sizes = [np.bincount(guess)[guess] for guess in guesses]  # [attributes, rows]
-        rarity = np.min(class_sizes, 0) ** -0.5
-        return rarity / rarity.sum()
+        return equations.rarity([part.argmax(1).numpy() for part in self.logits.split(sizes, 1)])
 
 
 class LflTrainer:
@@ -48,7 +46,7 @@ class LflTrainer:
         self.logits_before = before.logits.to(machine.device())
         self.embeddings_before = before.embeddings.to(machine.device())
 
-    def learn(self, strength: float, epochs: int, seed: int = 0) -> Tip:
+    def learn(self, strength: float, epochs: int, seed: int = 0, journal: Journal | None = None) -> Tip:
         """The task loss plus `strength` times the embedding's drift, with every head frozen.
 
         An attribute that a frame does not label is held to its present answer.
@@ -75,7 +73,7 @@ class LflTrainer:
         trainer = Trainer(tip, PEAK_RATE if self.replay else RATE_WITHOUT_REPLAY, WEIGHT_DECAY)
         epochs_for_fewest_steps = min(FEWEST_STEPS * BATCH // self.count, FEWEST_STEPS)
         epochs = max(epochs, epochs_for_fewest_steps)
-        for epoch in range(epochs):
+        for epoch in range(journal.resume(trainer) if journal else 0, epochs):
             its_seed = seed_for(seed, epoch)
             plan = shuffled(np.arange(self.count), BATCH, its_seed)
             if self.replay:
@@ -83,4 +81,6 @@ class LflTrainer:
                 drawn = np.random.default_rng(its_seed).choice(len(chances), (len(plan), REPLAYED), p=chances)
                 plan = [np.concatenate(pair) for pair in zip(plan, self.count + drawn)]
             trainer.run(self.inputs, Pass("update", plan, its_seed, (epoch / epochs, (epoch + 1) / epochs)), objective)
+            if journal and epoch + 1 < epochs:
+                journal.record("update", {}, trainer)
         return tip

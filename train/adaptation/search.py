@@ -1,25 +1,29 @@
-"""One update, from labelled features to the best candidate that passes the gate."""
+"""One update's learning, from labelled features to the one candidate that is put to the test."""
 
+import copy
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import msgspec
 import numpy as np
-import torch
+from safetensors.torch import load_file
 
+from ...core.storage import remove, write_atomic
+from ...data.metrics import hits
 from ...data.trials import Trial
-from ...models import manifest as files
-from ...models.checkpoint import load_probes, load_tip
-from ...models.features import PackedFeatures
-from ...models.manifest import ModelFolder
+from ...models.checkpoint import save_weights
 from ...models.network import Tip
-from ...models.schema import NO_LABEL
-from ..calibration import fit_temperature, label_targets
-from ..inputs import InMemory
-from ..loop import predict
-from .gate import FEWEST_RETENTION_LABELS, EvaluationSet, Gate, Predictions, is_final, merit
-from .lfl import LflTrainer, Replay
+from ...models.schema import Schema
+from ..journal import Journal
+from .factory import FactoryKnowledge, LabelledFeatures, probabilities
+from .gate import EvaluationSet, Gate, Predictions, cost_in_points
+from .lfl import LflTrainer
 from .verdict import Verdict
 
-REPLAY_SHARE = 0.4
+SLIGHT_COST_POINTS = 1.0
+HOPELESS_CHANCE = 0.25  # a candidate whose gain is this likely to be chance will not be saved by a stronger penalty
+SAVE_EVERY_S = 20.0
 
 
 class SearchSettings(Protocol):
@@ -35,111 +39,128 @@ class SearchSettings(Protocol):
     def max_loss_points(self) -> float: ...
 
 
-class LabelledFeatures(NamedTuple):
-    features: list[np.ndarray]
-    labels: np.ndarray
-
-
 class UpdateData(NamedTuple):
     train: LabelledFeatures
     new: LabelledFeatures  # held out, and labelled since the version in use was made
     earlier: LabelledFeatures  # held out, from before
+    earlier_tries: int = 0  # that have been put to the test since the last promotion
 
 
-class FactoryKnowledge:
-    """What the factory model knew: its probes, and its retention set in a part to replay and a part to score.
+class Suspect(NamedTuple):
+    """Labels that the model is sure are wrong, and that nobody else has a view of."""
 
-    No probe is replayed. A tip learns to tell averaged features from real ones, and then the rest show nothing.
-    """
+    batch: int
+    attribute: str
+    rows: list[int]  # of the held-out new frames
 
-    def __init__(self, tip: Tip, probes: np.ndarray, retention: PackedFeatures | None) -> None:
-        self.tip, self.probes = tip, list(probes)
-        self.scored = LabelledFeatures([], np.zeros((0, len(tip.schema.attributes)), np.int64))
-        self.replay = None
-        if retention:
-            features, is_replayed = retention.unpack(), _replayed_rows(retention.labels)
-            self.scored = LabelledFeatures(list(features[~is_replayed]), retention.labels[~is_replayed])
-            if replayed := list(features[is_replayed]):
-                self.replay = Replay(replayed, _logits(tip, replayed))
-        self.scored_probs = _probs(tip, self.scored.features)
-        self.probe_probs = _probs(tip, self.probes)
 
-    @classmethod
-    def of(cls, factory: ModelFolder) -> "FactoryKnowledge":
-        retention = PackedFeatures.load(factory.file(files.RETENTION)) if factory.has(files.RETENTION) else None
-        return cls(load_tip(factory), load_probes(factory), retention)
+class Progress:
+    """The candidates so far, kept in a folder, so that an update goes on where the power cut it off."""
+
+    def __init__(self, folder: Path, tell_stage: Callable[[str], None] = lambda _: None) -> None:
+        self.folder, self.tell_stage = folder, tell_stage
+        self._trials = folder / "trials.json"
+
+    def trials(self) -> list[Trial]:
+        return msgspec.json.decode(self._trials.read_bytes(), type=list[Trial]) if self._trials.exists() else []
+
+    def journal(self, strength: float) -> Journal:
+        return Journal(None, self._file(strength, "training"), self.folder.name, SAVE_EVERY_S)
+
+    def add(self, trial: Trial, candidate: Tip) -> None:
+        if not trial.harmed:
+            save_weights(candidate, self._file(trial.strength, "tip"))
+        write_atomic(self._trials, msgspec.json.encode([*self.trials(), trial]))
+        remove(self._file(trial.strength, "training"))
+
+    def candidate(self, trial: Trial, like: Tip) -> Tip:
+        tip = copy.deepcopy(like)
+        tip.load_state_dict(load_file(self._file(trial.strength, "tip")))
+        return tip
+
+    def _file(self, strength: float, kind: str) -> Path:
+        return self.folder / f"{kind}-{strength:g}.safetensors"
 
 
 def search(
-    factory: FactoryKnowledge, current: Tip, data: UpdateData, settings: SearchSettings, seed: int = 0
+    factory: FactoryKnowledge,
+    current: Tip,
+    data: UpdateData,
+    settings: SearchSettings,
+    progress: Progress,
+    suspects: Sequence[Suspect] = (),
+    seed: int = 0,
 ) -> tuple[Verdict, Tip | None]:
-    """Tries the strengths from weak to strong, for as long as a stronger one could have more merit."""
-    new = EvaluationSet(data.new.labels, _probs(current, data.new.features))
-    earlier = EvaluationSet(data.earlier.labels, _probs(factory.tip, data.earlier.features))
+    """Tries the strengths from weak to strong, until one forgets little.
+
+    The choice goes by old data alone, so that just one candidate is tested on the held-out new frames. It ends at once
+    if a candidate refutes one of the `suspects`.
+    """
+    new = EvaluationSet(data.new.labels, probabilities(current, data.new.features), data.new.groups)
+    earlier = EvaluationSet(data.earlier.labels, probabilities(factory.tip, data.earlier.features))
     retention = EvaluationSet(factory.scored.labels, factory.scored_probs)
-    gate = Gate(current.schema, new, earlier, retention, factory.probe_probs, settings.max_loss_points)
+    limits = settings.max_loss_points, data.earlier_tries
+    gate = Gate(current.schema, new, earlier, retention, factory.probe_probs, *limits)
     if lack := gate.missing_evidence():
         return Verdict("skipped", lack), None
+
     trainer = LflTrainer(current, data.train.features, data.train.labels, factory.replay)
-    trials: list[Trial] = []
-    best: tuple[Trial, Tip] | None = None
-    for strength in sorted(settings.strengths):
-        candidate = trainer.learn(strength, settings.epochs, seed)
-        trial = gate.judge(strength, calibrated_predictions(candidate, factory, data))
-        trials.append(trial)
-        if best and merit(trial) <= merit(best[0]):
+    strengths, trials = sorted(set(settings.strengths)), progress.trials()
+    for number, strength in enumerate(strengths[len(trials) :], len(trials) + 1):
+        if trials and _is_last(trials[-1]):
             break
-        if not trial.objections:
-            best = trial, candidate
-        if is_final(trial):
-            break
-    if best is None:
-        nearest = min(trials, key=lambda trial: len(trial.objections))
-        return Verdict("rejected", "; ".join(nearest.objections), None, trials), None
-    trial, tip = best
-    gains = ", ".join(f"{name} {change.before:.1%} to {change.after:.1%}" for name, change in trial.new.items())
-    return Verdict("promoted", f"better on held-out new frames: {gains}", trial.strength, trials), tip
+        progress.tell_stage(f"training candidate {number} of at most {len(strengths)}")
+        candidate = trainer.learn(strength, settings.epochs, seed, progress.journal(strength))
+        progress.tell_stage(f"judging candidate {number}")
+        predictions = calibrated_predictions(candidate, factory, data)
+        trials.append(trial := gate.judge(strength, predictions))
+        harmed_at_last = trial.harmed if number == len(strengths) else []
+        trial.refuted = [
+            suspect.batch
+            for suspect in suspects
+            if suspect.attribute in harmed_at_last or _is_unlearned(suspect, current.schema, predictions.new, new)
+        ]
+        progress.add(trials[-1], candidate)
+
+    chosen = chosen_trial(trials)
+    if chosen.objections:
+        return Verdict("rejected", _why_not(chosen), None, trials), None
+    return Verdict("promoted", _why(chosen), chosen.strength, trials), progress.candidate(chosen, current)
+
+
+def chosen_trial(trials: list[Trial]) -> Trial:
+    """Of those that do no harm, the one that costs least. Where all do harm, the last."""
+    return min((trial for trial in trials if not trial.harmed), key=cost_in_points, default=trials[-1])
 
 
 def calibrated_predictions(candidate: Tip, factory: FactoryKnowledge, data: UpdateData) -> Predictions:
-    """Sets each temperature by all the evidence: the held-out labels, and the factory's confidence on old data."""
-    new, earlier = _logits(candidate, data.new.features), _logits(candidate, data.earlier.features)
-    retention, probes = _logits(candidate, factory.scored.features), _logits(candidate, factory.probes)
-    held_out_logits = torch.cat([new, earlier])
-    held_out_labels = torch.from_numpy(np.concatenate([data.new.labels, data.earlier.labels]))
-    old_logits = torch.cat([retention, probes])
-    old_targets = torch.from_numpy(np.concatenate([factory.scored_probs, factory.probe_probs]))
-    most_labels = len(old_logits) // 2  # new labels may be wrong, so they never outnumber the old data
-
-    for index, columns in enumerate(candidate.schema.columns.values()):
-        rows = torch.nonzero(held_out_labels[:, index] != NO_LABEL)[:most_labels, 0]
-        targets = label_targets(held_out_labels[rows, index], classes=columns.stop - columns.start)
-        candidate.temperature[index] = fit_temperature(
-            torch.cat([held_out_logits[rows, columns], old_logits[:, columns]]),
-            torch.cat([targets, old_targets[:, columns]]),
-        )
-    return Predictions(*(candidate.probabilities(logits).numpy() for logits in (new, earlier, retention, probes)))
+    factory.calibrate(candidate)
+    sets = (data.new.features, data.earlier.features, factory.scored.features, factory.probes)
+    return Predictions(*(probabilities(candidate, features) for features in sets))
 
 
-def _replayed_rows(labels: np.ndarray) -> np.ndarray:
-    """The same rows in every update, since what was ever replayed cannot be scored.
-
-    A row is replayed only if that leaves each of its attributes enough labels to be scored.
-    """
-    has_label = labels != NO_LABEL  # [rows, attributes]
-    spare = has_label.sum(0) - FEWEST_RETENTION_LABELS
-    spare[spare < 0] = len(labels)  # such an attribute is judged on the probes, so it needs none
-    is_replayed = np.zeros(len(labels), bool)
-    for row in np.random.default_rng(0).permutation(len(labels))[: int(REPLAY_SHARE * len(labels))]:
-        if (spare[has_label[row]] > 0).all():
-            spare -= has_label[row]
-            is_replayed[row] = True
-    return is_replayed
+def _is_unlearned(suspect: Suspect, schema: Schema, probs: np.ndarray, new: EvaluationSet) -> bool:
+    """Right labels that the model lacked can be learned. Wrong ones fight what it knows, and either lose or harm it."""
+    is_right = hits(schema, probs[suspect.rows], new.labels[suspect.rows]).get(suspect.attribute)
+    return is_right is not None and bool(is_right.mean() < 0.5)
 
 
-def _logits(tip: Tip, features: list[np.ndarray]) -> torch.Tensor:
-    return predict(tip, InMemory(features)).logits if features else torch.empty(0, sum(tip.schema.sizes))
+def _is_last(trial: Trial) -> bool:
+    """Giving up for want of a gain looks at the new frames, but only ever rejects, so it adds no false promotion."""
+    forgets_little = not trial.harmed and cost_in_points(trial) <= SLIGHT_COST_POINTS
+    is_hopeless = trial.chance is not None and trial.chance > HOPELESS_CHANCE
+    return forgets_little or is_hopeless or bool(trial.refuted)
 
 
-def _probs(tip: Tip, features: list[np.ndarray]) -> np.ndarray:
-    return tip.probabilities(_logits(tip, features)).numpy()
+def _why(trial: Trial) -> str:
+    gains = ", ".join(f"{name} {change.before:.0%} to {change.after:.0%}" for name, change in trial.new.items())
+    old_data = "the retention set" if trial.retention else "the probes"
+    cost = cost_in_points(trial)
+    price = f"It costs up to {cost:.1f} points on old scenes" if cost >= 0.05 else "It costs nothing on old scenes"
+    return f"it is better on {trial.frames} held-out frames in {trial.groups} groups ({gains}). {price}, by {old_data}"
+
+
+def _why_not(trial: Trial) -> str:
+    if trial.harmed:
+        return f"it {trial.objections[0]}"
+    return f"it {trial.objections[0]}. The labels are kept; label more where the model is wrong, and they will add up"

@@ -14,3 +14,7 @@ class Verdict(msgspec.Struct):
     reason: str
     strength: float | None = None
     trials: list[Trial] = []
+    aligned: list[str] = []  # cameras
+    teacher_labels: int = 0
+    newest_label: int | None = None  # that it could learn from, the teacher's included
+    set_aside: list[tuple[int, str, str]] = []  # each batch, with its source and the reason
