@@ -11,18 +11,20 @@ import zmq
 
 from ..core.errors import NewProcessNeededError
 from ..core.threads import Loop, background
+from ..engines.backend import CPU_NAMES
 from ..engines.choice import refuse_unknown
 from .buffer.recorder import Recorder
 from .capture.camera import Camera, Capture
+from .capture.intake import PushedFeed
 from .capture.live import LiveFeed
 from .capture.playback import Playback
-from .capture.problems import Problem
-from .capture.sources import Read, Source, cameras_of, frames
+from .capture.problems import UNRECOGNISED, Problem
+from .capture.sources import Opened, Read, cameras_of, frames
 from .control.server import ControlServer, Parts
 from .messages import Status, View
 from .publish.channel import Channel
 from .publish.metrics import serving_metrics
-from .publish.publisher import Publisher
+from .publish.publisher import OnFrame, Publisher
 from .publish.sockets import Curve
 from .publish.systemd import notify
 from .settings import DaemonSettings
@@ -30,20 +32,25 @@ from .state import State
 from .troubles import Troubles
 from .updates.learner import Learner
 from .updates.schedule import Schedule
-from .versions.install import install, resume, tidy
+from .versions.install import install, is_earlier_starter, resume, tidy
 from .versions.live_model import LiveModel
 
 log = logging.getLogger(__name__)
 
 TICK_S = 0.1
 STATUS_EVERY_S = 1.0
+REST_FOR_AN_UPDATE = 0.6  # of the time that the last frames took
+LONGEST_REST_S = 0.3
 BACKEND_FAILED = Problem("backend_failed", "the model could not run; see the `backend` trouble")
 
 
 class Daemon:
-    def __init__(self, settings: DaemonSettings, stop: threading.Event, read: Read = frames) -> None:
-        self.settings, self.stop, self.read = settings, stop, read
-        self.wake = threading.Event()
+    def __init__(
+        self, settings: DaemonSettings, stop: threading.Event, read: Read = frames, on_frame: OnFrame | None = None
+    ) -> None:
+        self.settings, self.stop, self.read, self.on_frame = settings, stop, read, on_frame
+        self.wake, self.started = threading.Event(), threading.Event()
+        self.pushed: dict[str, PushedFeed] = {}
         self.channels: dict[str, Channel] = {}
 
     def run(self) -> None:
@@ -51,6 +58,7 @@ class Daemon:
         sources = cameras_of(self.settings)
         with ExitStack() as stack:
             self._start(sources, stack)
+            self.started.set()
             notify("READY=1")
             self._frame_loop()
             notify("STOPPING=1")
@@ -89,7 +97,9 @@ class Daemon:
                 status_due = time.monotonic() + STATUS_EVERY_S
             self.wake.wait(TICK_S)
             self.wake.clear()
+            started_s = time.monotonic()
             self._label_newest(cameras)
+            self._leave_room_for_an_update(time.monotonic() - started_s)
             self.publisher.send_events()
             if self.troubles.fatal:
                 raise NewProcessNeededError(
@@ -108,27 +118,37 @@ class Daemon:
         """False if the back end failed."""
         labelled = False
         with self.troubles.watching("backend"):
-            inference = self.model(np.stack([capture.frame for capture in captures]))
+            frames, cameras = np.stack([capture.frame for capture in captures]), [c.camera for c in captures]
+            inference = self.model(frames, cameras)
             self.recorder.see(captures)  # first, so that a subscriber can label any frame that it has heard of
-            for capture, probs in zip(captures, inference.probs.tolist()):
-                self.channels[capture.camera].label(capture, probs, inference.version)
+            for capture, probs, (familiar, is_road) in zip(captures, inference.probs.tolist(), inference.recognitions):
+                if is_road or not self.settings.camera.refuse_unrecognised:
+                    self.channels[capture.camera].label(capture, probs, familiar, inference.version)
+                else:
+                    self.channels[capture.camera].refuse(capture, UNRECOGNISED, inference.version)
             labelled = True
             self.recorder.offer(captures, inference.probs, inference.fetch_features)
         return labelled
 
-    def _start(self, sources: list[Source], stack: ExitStack) -> None:
+    def _leave_room_for_an_update(self, worked_s: float) -> None:
+        """An update gives way to the frame loop, so on a CPU that labelling fills, it would never finish."""
+        if self.learner.is_working and self.model.backend.name in CPU_NAMES:
+            self.stop.wait(min(REST_FOR_AN_UPDATE * worked_s, LONGEST_REST_S))
+
+    def _start(self, sources: list[Opened], stack: ExitStack) -> None:
         """Whatever can be refused quickly comes first, and nothing in the state folder changes before its lock."""
         settings = self.settings
         refuse_unknown(settings.backend)
         schedule = Schedule(settings.update)
         state = stack.enter_context(State.claim(settings.state))
         control = self._open_sockets(state, stack)
-        self._load_model(state)
+        self._load_model(state, [opened.source.camera for opened in sources])
 
         buffer = state.buffer(settings.buffer)
         self.recorder = Recorder(buffer, self.model.line.factory, self.model.backend.features_key, self.troubles)
         self.learner = Learner(state, buffer, self.model, schedule, self.troubles)
-        loops: dict[str, Loop] = {f"camera {source.camera}": self._add_camera(source) for source in sources}
+        feeds = {f"camera {opened.source.camera}": self._add_camera(opened) for opened in sources}
+        loops: dict[str, Loop] = {name: feed for name, feed in feeds.items() if feed}
         loops["recorder"] = self.recorder.run
         loops["buffer check"] = self.recorder.check_now_and_then
         loops["learner"] = self.learner.run
@@ -148,30 +168,34 @@ class Daemon:
             curve = Curve(context, settings.curve)
             stack.callback(curve.authenticator.stop)
         self.publisher = Publisher(context, settings.publish, curve if settings.curve.publisher else None, self.wake)
+        self.publisher.on_frame = self.on_frame
         stack.callback(self.publisher.send_events)
         self.troubles = Troubles(self.publisher.event)
         return ControlServer(context, state, settings.control, curve, self.troubles)
 
-    def _load_model(self, state: State) -> None:
+    def _load_model(self, state: State, cameras: list[str]) -> None:
         """With no MODEL given: the line that was last in use, or else the starter's."""
         announce, record = self.publisher.event, state.record()
-        if record and not self.settings.model:
+        if record and (not self.settings.model or is_earlier_starter(self.settings.model, state.line())):
             line = resume(state.line(), record.source or "starter", announce)
         else:
             line = install(state.lines, self.settings.model or "starter", announce)
         with suppress(OSError):  # `status` will name a ledger that cannot be read
             if report := line.repair():
                 announce("ledger_rebuilt", {"reason": report})
-        self.model = LiveModel(line, self.settings, self.troubles)
+        self.model = LiveModel(line, self.settings, self.troubles, len(cameras))
         if self.model.backend.unused_gpu:
             self.troubles.report("gpu", self.model.backend.unused_gpu)
         with self.troubles.watching("state"):
-            state.remember(line, self.settings)
+            state.remember(line, self.settings, cameras)
             tidy(line, announce)
 
-    def _add_camera(self, source: Source) -> Loop:
-        factory = self.model.line.factory
+    def _add_camera(self, opened: Opened) -> Loop | None:
+        """Returns the loop that feeds it, unless its frames are pushed."""
+        source, factory = opened.source, self.model.line.factory
         camera = Camera(source, factory.architecture.size, self.settings, self.wake)
-        self.channels[camera.name] = Channel(camera, factory.schema, self.settings.smoothing, self.publisher)
-        feed = LiveFeed(camera) if source.live else Playback(camera, self.read, self.settings.loop)
-        return feed.run
+        self.channels[camera.name] = Channel(camera, factory.manifest, self.settings.smoothing, self.publisher)
+        if source.kind == "pushed":
+            self.pushed[camera.name] = PushedFeed(camera)
+            return None
+        return (LiveFeed(camera) if source.live else Playback(camera, opened, self.read, self.settings.loop)).run

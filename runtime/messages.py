@@ -25,6 +25,8 @@ class Header(Struct, kw_only=True):
     valid: bool
     reason: str | None = None  # why it is not valid
     interval_ms: float = 0.0  # between this camera's messages, where it has a rate; 0 where every frame is labelled
+    stamp_ns: int | None = None  # the source's own time for the frame
+    familiar: bool | None = None  # whether the picture is like what this version has learned from
 
 
 class Reading(Struct):
@@ -52,6 +54,14 @@ class Frame(Header, kw_only=True):
     attributes: dict[str, Reading]
 
 
+class SetAside(Struct):
+    """A batch of labels that updates pass over, since everything else says otherwise."""
+
+    batch: int
+    source: str
+    reason: str
+
+
 class Outcome(Struct, kw_only=True):
     """An entry of the history."""
 
@@ -63,6 +73,9 @@ class Outcome(Struct, kw_only=True):
     strength: float | None = None  # of the trial that was promoted
     trials: list[Trial] = []
     pruned: list[str] = []  # versions that this promotion pushed past update.keep_versions
+    aligned: list[str] = []  # cameras that it fitted
+    teacher_labels: int = 0  # frames that the teacher labelled for it
+    set_aside: list[SetAside] = []  # batches that it set aside
 
 
 class Event(Struct):
@@ -73,6 +86,15 @@ class Event(Struct):
     detail: dict[str, Any]
 
 
+class Shares(Struct):
+    """Of a camera's last ten minutes of pictures."""
+
+    classes: dict[str, dict[str, float]] = {}  # by attribute, of its smoothed labels
+    unsure: dict[str, float] = {}  # by attribute
+    unfamiliar: float | None = None  # null where the model cannot say
+    unrecognised: float | None = None  # no road scene at all; these count as unfamiliar too
+
+
 class CameraStatus(Struct):
     state: str  # `ok`, or why its frames are not valid
     rate: float  # labelled frames a second
@@ -80,6 +102,7 @@ class CameraStatus(Struct):
     drops: int
     latency_ms: dict[str, float]  # p50, p90 and p99 of recent frames
     detail: str | None = None  # the state in words, with the mend, unless it is `ok`
+    shares: Shares = field(default_factory=Shares)
 
 
 class BufferStatus(Struct):
@@ -101,6 +124,10 @@ class UpdateStatus(Struct):
     parked: bool = False
     new_labels: int = 0  # frames labelled since the last attempt
     last: Outcome | None = None  # without its trials
+    waiting_labels: int = 0  # frames labelled since the version in use was made; each update tries them all
+    set_aside: list[SetAside] = []
+    stage: str | None = None  # of the update that is running, in words
+    seconds: float | None = None  # that it has run for
 
 
 class Status(Struct, kw_only=True):
@@ -135,6 +162,7 @@ class View(Struct):
 
 
 _Name = Annotated[str, Meta(min_length=1, max_length=200)]
+_Time = Annotated[float, Meta(ge=0, le=1e11)]
 _Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
@@ -149,6 +177,8 @@ class LabelRequest(_Request, tag="label"):
     last_s: Annotated[float, Meta(gt=0, le=LONGEST_SPAN_S)] | None = None
     from_ns: _Number | None = None
     to_ns: _Number | None = None
+    from_time: _Time | None = None  # Unix seconds, by the source's own clock where it has one
+    to_time: _Time | None = None
 
 
 class WithdrawRequest(_Request, tag="withdraw"):
@@ -166,6 +196,14 @@ class UpdateRequest(_Request, tag="update"):
     wait: bool = True
 
 
+class CancelRequest(_Request, tag="cancel"):
+    pass
+
+
+class PutBackRequest(_Request, tag="put_back"):
+    batches: list[_Number]
+
+
 class RollbackRequest(_Request, tag="rollback"):
     version: _Name | None = None
 
@@ -178,7 +216,17 @@ class ViewRequest(_Request, tag="view"):
     picture_of: _Name | None = None
 
 
-Request = LabelRequest | WithdrawRequest | ParkedRequest | UpdateRequest | RollbackRequest | StatusRequest | ViewRequest
+Request = (
+    LabelRequest
+    | WithdrawRequest
+    | PutBackRequest
+    | ParkedRequest
+    | UpdateRequest
+    | CancelRequest
+    | RollbackRequest
+    | StatusRequest
+    | ViewRequest
+)
 
 
 def scenes_of(frame: Frame) -> list[Scene]:

@@ -7,6 +7,7 @@ from msgspec import Meta, structs
 
 from ..core.errors import RoadsceneError
 from ..core.settings import Count, Fraction, NonNegative, Positive, Settings, Whole
+from ..models.manifest import Manifest
 from ..models.schema import canonical
 from .messages import DEFAULT_ENDPOINT
 
@@ -19,6 +20,7 @@ class CameraSettings(Settings, frozen=True):
     stall_s: Positive = 0.7  # a live camera that gives no frame for this long is not valid
     frozen_s: Positive = 1.0  # nor is one that repeats a frame for this long
     folder_fps: Positive = 10
+    refuse_unrecognised: bool = True  # False labels even a picture that the model takes for no road scene
 
 
 class MountSettings(Settings, frozen=True):
@@ -38,10 +40,35 @@ class OneCameraSettings(MountSettings, frozen=True):
     rate: Rate | None = None  # in place of the daemon's
 
 
+class OwnSmoothingSettings(Settings, frozen=True):
+    """One attribute's, in place of the general ones."""
+
+    time_constant_s: NonNegative | None = None
+    hold_s: NonNegative | None = None
+    min_confidence: Fraction | None = None
+
+
 class SmoothingSettings(Settings, frozen=True):
     time_constant_s: NonNegative = 0.4
     hold_s: NonNegative = 0.4  # how long another class must lead before it takes over
     min_confidence: Fraction = 0.4
+    attributes: dict[str, OwnSmoothingSettings] = {}
+
+    def by_attribute(self, model: Manifest) -> "dict[str, SmoothingSettings]":
+        """An attribute's own settings come first. Then the model's, unless a general time has been changed."""
+        own = {canonical(name): structs.asdict(settings) for name, settings in self.attributes.items()}
+        if unknown := [name for name in own if name not in model.schema.attributes]:
+            known = ", ".join(model.schema.attributes)
+            raise RoadsceneError(f"[smoothing.attributes.{unknown[0]}] names no attribute; use one of: {known}")
+        usual = SmoothingSettings()
+        has_usual_times = (self.time_constant_s, self.hold_s) == (usual.time_constant_s, usual.hold_s)
+        result = {}
+        for name in model.schema.attributes:
+            slow_s = model.settling_s.get(name) if has_usual_times else None
+            changes = {} if slow_s is None else {"time_constant_s": slow_s, "hold_s": slow_s}
+            changes |= {key: value for key, value in own.get(name, {}).items() if value is not None}
+            result[name] = structs.replace(self, **changes)
+        return result
 
 
 class ControlSettings(Settings, frozen=True):
@@ -72,6 +99,8 @@ class UpdateSettings(Settings, frozen=True):
     memory_mb: Count = 6000
     time_limit_s: Positive = 3600
     keep_versions: Count = 5
+    align: bool = True  # fit each camera whose pictures are unfamiliar
+    teacher_frames: Whole = 500  # most that the bundle's teacher labels for one update
 
 
 class DaemonSettings(Settings, frozen=True):
@@ -91,6 +120,7 @@ class DaemonSettings(Settings, frozen=True):
     curve: CurveSettings = CurveSettings()
     buffer: BufferSettings = BufferSettings()
     update: UpdateSettings = UpdateSettings()
+    topics: tuple[str, ...] = ()  # of a recording; empty is all its image topics
 
     def of_camera(self, camera: str) -> OneCameraSettings:
         by_name = {canonical(name): own for name, own in self.cameras.items()}

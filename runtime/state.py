@@ -2,7 +2,7 @@
 
 import errno
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,6 +12,7 @@ import msgspec
 from ..core.errors import RoadsceneError
 from ..core.locks import LockedError, is_locked, locked
 from ..core.storage import DamagedError, read_mirrored, write_mirrored
+from ..models.manifest import STARTERS
 from .buffer.buffer import Buffer
 from .client.commands import CONTROL_SOCKET, default_state, is_running
 from .settings import BufferSettings, DaemonSettings, UpdateSettings
@@ -34,6 +35,7 @@ class StateRecord(msgspec.Struct, frozen=True, kw_only=True):
     source: str | None = None  # the MODEL that it came from
     backend: str = "auto"
     cameras: int = 1
+    camera_names: tuple[str, ...] = ()
     buffer: BufferSettings = BufferSettings()
     update: UpdateSettings = UpdateSettings()
 
@@ -110,17 +112,18 @@ class State:
             raise RoadsceneError(f"{self.path} holds no model; start `roadscene run` on it")
         return record
 
-    def remember(self, line: Line, settings: DaemonSettings) -> None:
+    def remember(self, line: Line, settings: DaemonSettings, cameras: Sequence[str] = ("front",)) -> None:
         if settings.model is None:
             before = self.record()
             source = before.source if before else None
         else:
-            source = settings.model if settings.model == "starter" else str(Path(settings.model).resolve())
+            source = settings.model if settings.model in STARTERS else str(Path(settings.model).resolve())
         record = StateRecord(
             line=line.id,
             source=source,
             backend=settings.backend,
-            cameras=len(settings.sources),
+            cameras=len(cameras),
+            camera_names=tuple(cameras),
             buffer=settings.buffer,
             update=settings.update,
         )

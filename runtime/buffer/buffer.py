@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,16 +23,22 @@ _CHECKED_TOGETHER, _CHECK_PAUSE_S = 20, 0.1
 class Span(NamedTuple):
     from_ns: int
     to_ns: int
+    by_wall_clock: bool = False  # or else by the monotonic clock of this boot
 
     @classmethod
     def of(cls, request: LabelRequest, now_ns: int) -> "Span":
-        if request.last_s is not None and request.from_ns is None and request.to_ns is None:
-            return cls(max(now_ns - int(request.last_s * 1e9), 0), now_ns)
-        if request.last_s is not None or request.from_ns is None or request.to_ns is None:
-            raise RoadsceneError("give either last_s, or both from_ns and to_ns")
-        if request.from_ns > request.to_ns:
-            raise RoadsceneError("from_ns is after to_ns")
-        return cls(request.from_ns, request.to_ns)
+        match request.last_s, request.from_ns, request.to_ns, request.from_time, request.to_time:
+            case (int() | float() as last_s, None, None, None, None):
+                span = cls(max(now_ns - int(last_s * 1e9), 0), now_ns)
+            case (None, int(from_ns), int(to_ns), None, None):
+                span = cls(from_ns, to_ns)
+            case (None, None, None, int() | float() as from_time, int() | float() as to_time):
+                span = cls(round(from_time * 1e6) * 1000, round(to_time * 1e6) * 1000, by_wall_clock=True)
+            case _:
+                raise RoadsceneError("give either last_s, or both from_ns and to_ns, or both from_time and to_time")
+        if span.from_ns > span.to_ns:
+            raise RoadsceneError("from_time is after to_time" if span.by_wall_clock else "from_ns is after to_ns")
+        return span
 
 
 class Buffer:
@@ -61,21 +67,28 @@ class Buffer:
 
     def label_span(self, request: LabelRequest, schema: Schema, now_ns: int) -> Labelled:
         """Labels the frames whose picture was seen in the span, and no others."""
-        classes, span = schema.checked(request.labels), Span.of(request, now_ns)
-        wanted = request.camera and canonical(request.camera)
+        labelled = self.label_spans([request], schema, now_ns, Batch(request.origin))[0]
+        if labelled is None:
+            whose = f" of camera {request.camera!r}" if request.camera else ""
+            raise RoadsceneError(f"no buffered frame{whose} lies in that span; label a time when the daemon saw one")
+        return labelled
 
-        def label() -> Labelled:
-            by_camera = self.frames.seen_in(*span)
+    def label_spans(
+        self, requests: Sequence[LabelRequest], schema: Schema, now_ns: int, batch: Batch
+    ) -> list[Labelled | None]:
+        """As one batch, in one transaction. None is for a span that holds no frame."""
+
+        def label(request: LabelRequest) -> Labelled | None:
+            classes, span = schema.checked(request.labels), Span.of(request, now_ns)
+            find = self.frames.captured_in if span.by_wall_clock else self.frames.seen_in
+            wanted, by_camera = request.camera and canonical(request.camera), find(span.from_ns, span.to_ns)
             frames = {frame for camera, seen in by_camera.items() if wanted in (None, camera) for frame in seen}
             if not frames:
-                whose = f" of camera {request.camera!r}" if request.camera else ""
-                raise RoadsceneError(
-                    f"no buffered frame{whose} lies in that span; label a time when the daemon saw one"
-                )
+                return None
             self.quota.adopt()
-            return self.labels.add(sorted(frames), classes, request.origin, Batch(request.origin))
+            return self.labels.add(sorted(frames), classes, request.origin, batch)
 
-        return self.db.write(label)
+        return self.db.write(lambda: [label(request) for request in requests])
 
     def withdraw(self, request: WithdrawRequest) -> Labelled:
         labels = [*request.ids, *([] if request.id is None else [request.id])]

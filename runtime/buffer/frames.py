@@ -2,7 +2,7 @@
 
 import sqlite3
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +40,13 @@ def boot() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
+def _by_camera(rows: Iterable[tuple[str, int]]) -> dict[str, set[int]]:
+    frames: dict[str, set[int]] = {}
+    for camera, frame in rows:
+        frames.setdefault(camera, set()).add(frame)
+    return frames
+
+
 class FrameStore:
     """The methods that change something run inside `Database.write`."""
 
@@ -62,6 +69,13 @@ class FrameStore:
 
     def exists(self, frame: int) -> bool:
         return bool(self.db.query("SELECT 1 FROM frames WHERE id = ?", frame))
+
+    def count_seen(self, after: int = 0) -> int:
+        """Frames that came from a camera, later than that one."""
+        return self.db.value("SELECT count(*) FROM frames WHERE id > ? AND camera IS NOT NULL", after)
+
+    def newest(self) -> int:
+        return self.db.value("SELECT max(id) FROM frames") or 0
 
     def listed(self) -> list[FrameInfo]:
         """Oldest first."""
@@ -104,10 +118,12 @@ class FrameStore:
     def seen_in(self, from_ns: int, to_ns: int) -> dict[str, set[int]]:
         """By camera, the frames whose picture it showed in this span."""
         select = "SELECT camera, frame FROM sightings WHERE boot = ? AND to_ns >= ? AND from_ns <= ?"
-        frames: dict[str, set[int]] = {}
-        for camera, frame in self.db.query(select, boot(), from_ns, to_ns):
-            frames.setdefault(camera, set()).add(frame)
-        return frames
+        return _by_camera(self.db.query(select, boot(), from_ns, to_ns))
+
+    def captured_in(self, from_ns: int, to_ns: int) -> dict[str, set[int]]:
+        """The same by the date of their capture, so in any boot."""
+        select = "SELECT camera, id FROM frames WHERE time BETWEEN ? AND ?"
+        return _by_camera(self.db.query(select, from_ns / 10**9, to_ns / 10**9))
 
     def sides(self) -> dict[str, bool]:
         """By group, whether it is held out."""

@@ -22,7 +22,7 @@ from .checksums import digest_of
 from .exporting import ExportedAnswer, ExportedFrame, read_exported
 from .frames import NewFrame
 from .labels import Answer, Batch
-from .origins import IMPORT_PREFIX, PERSON
+from .origins import IMPORT_PREFIX, PERSON, TEACHER_ORIGIN
 
 _TOGETHER = 64  # short transactions, so that the daemon's labels never wait long
 
@@ -51,7 +51,8 @@ def import_data(buffer: Buffer, model: ModelFolder, data: Path, split: str | Non
     entries = [_entry(e, exported_in(e.path.parent).get(e.path.name)) for e in _importable(model, data, split)]
     entries = [entry for entry in entries if entry.edits or entry.carried]
     if not entries:
-        raise RoadsceneError(f"{data} has no labelled image outside its test split")
+        attributes = ", ".join(model.schema.attributes)
+        raise RoadsceneError(f"{data} has no image outside its test split with a label for any of: {attributes}")
     return _Import(buffer, model, entries, f"{IMPORT_PREFIX}{data.name}").run()
 
 
@@ -181,9 +182,10 @@ class _Import:
                 new_labels[carried.origin, carried.time][attribute] = carried.name
         for attribute, name in entry.edits.items():
             answer = present.get(attribute)
-            said_already = answer is not None and answer.rank == PERSON and answer.name == name
+            is_teachers = attribute in entry.example.model_labelled and not entry.exported
+            said_already = answer is not None and answer.name == name and (is_teachers or answer.rank == PERSON)
             if not said_already:
-                new_labels[self.batch.source, None][attribute] = name
+                new_labels[TEACHER_ORIGIN if is_teachers else self.batch.source, None][attribute] = name
         return new_labels
 
     def _would_become_labelled(self, entry: _Entry, frame: NewFrame) -> bool:

@@ -23,13 +23,15 @@ def labelling_queue(
     The newest frames stand for the deployment, as CAL's targets.
     """
     done = buffer.labels.answered_in_full(factory.schema) | set(skipped)
-    candidates = [frame.id for frame in buffer.frames.listed() if frame.id not in done][-_NEWEST_CONSIDERED:]
+    cameras = {frame.id: frame.camera for frame in buffer.frames.listed()}
+    candidates = [frame for frame in cameras if frame not in done][-_NEWEST_CONSIDERED:]
     considered = [*candidates, *sorted(done)[-selection.MAX_TARGETS :]]
 
     guesses: dict[int, np.ndarray] = {}
     candidate_means, done_means = [], []
     progress = track(considered, len(considered), "scoring")
-    for frame, features in features_of(buffer, progress, backend, factory.architecture):
+    for frame, unaligned in features_of(buffer, progress, backend, factory.architecture):
+        features = unaligned - tip.shift_of(cameras.get(frame))
         if frame in done:
             done_means.append(features.mean(0, np.float32))
         else:

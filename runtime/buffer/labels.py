@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from ...core.errors import RoadsceneError
 from ...models.schema import Schema
+from ...train.adaptation.doubts import Statement
 from ..messages import Labelled
 from . import tables
 from .database import Database
-from .origins import rank_of
+from .origins import TEACHER, rank_of
 
 Classes = Mapping[str, str | None]  # class by attribute; None is "cannot tell"
 
@@ -40,6 +41,7 @@ class LabelledFrame(NamedTuple):
     group: str
     labels: dict[str, str]
     newest_label: int
+    batches: frozenset[int]
 
 
 class LabelRecord(NamedTuple):
@@ -128,33 +130,71 @@ class LabelStore:
             FROM answers JOIN labels ON labels.id = label WHERE frame = ?"""
         return {attribute: Answer(*rest) for attribute, *rest in self.db.query(select, frame)}
 
-    def labelled_frames(self, without: Sequence[tuple[int, int]] = ()) -> dict[int, LabelledFrame]:
-        """Those that have a class, by ID. `without` lists spans of labels to pass over, as (after, through]."""
-        select = """SELECT frame, grp, attribute, class, label FROM answers JOIN frames ON frames.id = frame
-            WHERE class IS NOT NULL ORDER BY frame, label"""
+    def labelled_frames(
+        self, without: Sequence[tuple[int, int]] = (), without_batches: Collection[int] = ()
+    ) -> dict[int, LabelledFrame]:
+        """Those that have a class, by ID, as if some labels had never been given.
+
+        `without` lists spans of labels, as (after, through].
+        """
+        holding: dict[tuple[int, str], tuple[int, Statement]] = {}
+        for label, statement in self.statements(without, without_batches):
+            holding[statement.frame, statement.attribute] = label, statement
         frames: dict[int, LabelledFrame] = {}
-        for frame, group, attribute, name, label in self.db.query(select):
-            if not any(after < label <= through for after, through in without):
-                earlier = frames[frame].labels if frame in frames else {}
-                frames[frame] = LabelledFrame(frame, group, earlier | {attribute: name}, label)
+        for label, (frame, group, attribute, name, batch, *_) in holding.values():
+            if name:
+                _, _, labels, newest, batches = frames.get(frame, (frame, group, {}, 0, frozenset()))
+                frames[frame] = LabelledFrame(
+                    frame, group, labels | {attribute: name}, max(newest, label), batches | {batch}
+                )
         return frames
 
-    def answered_in_full(self, schema: Schema) -> set[int]:
-        """The frames with an answer for each attribute: one of this schema's classes, or "cannot tell"."""
+    def statements(
+        self, without: Sequence[tuple[int, int]] = (), without_batches: Collection[int] = ()
+    ) -> list[tuple[int, Statement]]:
+        """All that has been said, each with its label. Of those on one thing, the last holds. "Cannot tell" is ""."""
+        select = """SELECT label, frame, grp, said.key, coalesce(said.value, ''), batch, origin, source
+            FROM marks JOIN labels ON labels.id = label JOIN frames ON frames.id = frame, json_each(classes) AS said
+            ORDER BY frame, rank, label"""
+        said = ((label, Statement(*rest)) for label, *rest in self.db.query(select))
+        return [
+            (label, statement)
+            for label, statement in said
+            if statement.batch not in without_batches
+            and not any(after < label <= through for after, through in without)
+        ]
+
+    def answered_in_full(self, schema: Schema, by_anyone: bool = False) -> set[int]:
+        """The frames with an answer for each attribute: one of this schema's classes, or "cannot tell".
+
+        The teacher's answers count only `by_anyone`, since a person can still do better.
+        """
         usable = [f"{attribute}=" for attribute in schema.attributes] + _attribute_class_pairs(schema)
         select = """SELECT frame FROM answers
-            WHERE attribute || '=' || coalesce(class, '') IN (SELECT value FROM json_each(?))
+            WHERE attribute || '=' || coalesce(class, '') IN (SELECT value FROM json_each(?)) AND (? OR rank > ?)
             GROUP BY frame HAVING count(*) = ?"""
-        return {frame for (frame,) in self.db.query(select, json.dumps(usable), len(schema.attributes))}
+        found = self.db.query(select, json.dumps(usable), by_anyone, TEACHER, len(schema.attributes))
+        return {frame for (frame,) in found}
 
     def count_labelled(self) -> int:
         return self.db.value("SELECT count(DISTINCT frame) FROM answers WHERE class IS NOT NULL")
 
-    def count_learnable_since(self, label: int, schema: Schema) -> int:
-        """Frames whose newer labels a model of this schema could learn from."""
-        select = """SELECT count(DISTINCT frame) FROM answers
-            WHERE label > ? AND attribute || '=' || class IN (SELECT value FROM json_each(?))"""
-        return self.db.value(select, label, json.dumps(_attribute_class_pairs(schema)))
+    def count_learnable_since(
+        self, label: int, schema: Schema, without_batches: Collection[int] = (), with_batches: Collection[int] = ()
+    ) -> int:
+        """Frames whose newer labels a model of this schema could learn from. `with_batches` count at any age."""
+        select = """WITH counted AS (
+                SELECT id FROM labels WHERE id > ? AND batch NOT IN (SELECT value FROM json_each(?))
+                UNION SELECT id FROM labels WHERE batch IN (SELECT value FROM json_each(?))
+            )
+            SELECT count(DISTINCT frame) FROM answers
+            WHERE label IN counted AND attribute || '=' || class IN (SELECT value FROM json_each(?))"""
+        lists = (list(without_batches), list(with_batches), _attribute_class_pairs(schema))
+        return self.db.value(select, label, *map(json.dumps, lists))
+
+    def existing_batches(self, batches: Collection[int]) -> set[int]:
+        select = "SELECT DISTINCT batch FROM labels WHERE batch IN (SELECT value FROM json_each(?))"
+        return {batch for (batch,) in self.db.query(select, json.dumps(list(batches)))}
 
     def records(self) -> list[LabelRecord]:
         select = "SELECT id, origin, time, classes, count(*), batch FROM labels JOIN marks ON label = id GROUP BY id"

@@ -1,7 +1,10 @@
 """Who gave a label, and whose word counts for more."""
 
+from ...data import examples
+
 TEACHER, PROGRAM, PERSON = 0, 1, 2
 
+TEACHER_ORIGIN = examples.TEACHER
 COMMAND_LINE = "cli"
 CONSOLE = "console"
 IMPORT_PREFIX = "import:"
@@ -10,4 +13,4 @@ IMPORT_PREFIX = "import:"
 def rank_of(origin: str) -> int:
     if origin in (COMMAND_LINE, CONSOLE) or origin.startswith(IMPORT_PREFIX):
         return PERSON
-    return TEACHER if origin == "teacher" else PROGRAM
+    return TEACHER if origin == TEACHER_ORIGIN else PROGRAM

@@ -12,6 +12,7 @@ import numpy as np
 from ...core.errors import RoadsceneError
 from ...data.images import from_png, to_png
 from ...data.metrics import uncertainty
+from ...data.timed_frame import EARLIEST_DATE_S
 from ...models.manifest import ModelFolder
 from ...models.schema import canonical
 from ..capture.camera import Capture
@@ -186,7 +187,9 @@ class Recorder:
 
     def _captures_missing_from(self, span: Span, camera: str | None) -> list[Capture]:
         """For each camera that has no kept frame in the span, its last capture there."""
-        served = self.buffer.frames.seen_in(*span)
+        if span.by_wall_clock:
+            return []
+        served = self.buffer.frames.seen_in(span.from_ns, span.to_ns)
         in_span = [capture for capture in self._recent.copy() if span.from_ns <= capture.captured_ns <= span.to_ns]
         last = {capture.camera: capture for capture in in_span}
         return [capture for name, capture in last.items() if name not in served and camera in (None, name)]
@@ -196,6 +199,8 @@ class Recorder:
         stretches = (capture.captured_ns - self._first_ns) // (STRETCH_S * 10**9)
         group = f"{boot()[:8]}-{self._first_ns // 10**9 + stretches * STRETCH_S}"
         captured_at = round(time.time() - (time.monotonic_ns() - capture.captured_ns) / 1e9, 3)
+        if capture.stamp_ns and capture.stamp_ns > EARLIEST_DATE_S * 1e9:
+            captured_at = round(capture.stamp_ns / 1e9, 3)
         feature_bytes = self.model.architecture.feature_bytes
         new = NewFrame(group, to_png(capture.frame), feature_bytes, worth, capture.camera, captured_at)
         frame = self.buffer.frames.add(new)

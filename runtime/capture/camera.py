@@ -16,6 +16,7 @@ from .sources import Source
 
 FLAT_DEVIATION = 1.5  # grey levels across a picture of a covered lens
 PREVIEW_WITHIN_S = 0.15
+_CELLS = 32  # along each side
 
 
 class Capture(NamedTuple):
@@ -24,12 +25,20 @@ class Capture(NamedTuple):
     captured_ns: int
     frame: np.ndarray  # prepared
     fault: Problem | None
+    stamp_ns: int | None = None  # the source's own time for it
+    note: object = None  # that a program pushed with it, to have back with its labels
 
 
 def is_covered(frame: np.ndarray) -> bool:
     """Averaging takes out the sensor noise that a blind camera amplifies."""
-    small = cv2.resize(frame, (32, 32), interpolation=cv2.INTER_AREA)
-    return float(cv2.meanStdDev(small)[1].max()) < FLAT_DEVIATION
+
+    def deviation(pixels: np.ndarray, rows: int) -> float:
+        return float(cv2.meanStdDev(cv2.resize(pixels, (_CELLS, rows), interpolation=cv2.INTER_AREA))[1].max())
+
+    middle = frame[len(frame) // 2 :][: len(frame) // _CELLS]
+    if deviation(middle, 1) >= FLAT_DEVIATION * _CELLS**0.5:  # one row of cells settles nearly every frame
+        return False
+    return deviation(frame, _CELLS) < FLAT_DEVIATION
 
 
 class Camera:
@@ -80,7 +89,9 @@ class Camera:
             self._preview_came.wait(PREVIEW_WITHIN_S)
         return self._preview
 
-    def deliver(self, frame: np.ndarray, captured_ns: int, dropped: int = 0) -> None:
+    def deliver(
+        self, frame: np.ndarray, captured_ns: int, dropped: int = 0, stamp_ns: int | None = None, note: object = None
+    ) -> None:
         """`dropped` frames came since the last, and were due, but too late. Those that the rate leaves out are not."""
         repeated = self._newest is not None and cv2.norm(frame, self._newest.frame, cv2.NORM_INF) == 0
         if not (repeated and self.source.live):
@@ -92,7 +103,7 @@ class Camera:
         elif self.unchanged_s > self.settings.frozen_s:
             fault = problems.FROZEN
         self._seq += 1 + dropped
-        self._newest = Capture(self.name, self._seq, captured_ns, frame, fault)
+        self._newest = Capture(self.name, self._seq, captured_ns, frame, fault, stamp_ns, note)
         self.seen_ns, self.problem = captured_ns, None
         self.wake.set()
 

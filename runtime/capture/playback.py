@@ -1,4 +1,4 @@
-"""Plays a video, an image folder or the rendered drive as if it were a camera."""
+"""Plays videos, a recording, an image folder or the rendered drive as if it were a camera."""
 
 import threading
 import time
@@ -7,15 +7,16 @@ import cv2
 
 from ...core.errors import RoadsceneError
 from .camera import Camera
+from .intake import hand_over
 from .pace import Pace
-from .sources import Read
+from .sources import Opened, Read
 
 LONGEST_CATCH_UP_S = 0.1  # a hold-up is not made up for in a burst
 
 
 class Playback:
-    def __init__(self, camera: Camera, read: Read, loop: bool) -> None:
-        self.camera, self.read, self.loop = camera, read, loop
+    def __init__(self, camera: Camera, opened: Opened, read: Read, loop: bool) -> None:
+        self.camera, self.opened, self.read, self.loop = camera, opened, read, loop
         self._due = 0.0
         self._pace = Pace(camera.own_settings.rate)
 
@@ -32,7 +33,7 @@ class Playback:
 
     def _play_once(self, stop: threading.Event) -> None:
         camera = self.camera
-        for frame in self.read(camera.source, camera.settings.folder_fps):
+        for frame in self.read(self.opened, camera.settings.folder_fps):
             self._due = max(self._due + frame.interval_s, time.monotonic() - LONGEST_CATCH_UP_S)
             image = frame.image() if self._pace.is_due(self._due) else None  # ahead of its time, as a camera's would be
             if stop.wait(max(self._due - time.monotonic(), 0)):
@@ -40,8 +41,4 @@ class Playback:
             if image is None:
                 continue
             self._pace.taken(self._due)
-            captured_ns = time.monotonic_ns()
-            camera.resolution = image.shape[1], image.shape[0]
-            camera.deliver(camera.mount.prepare(image, camera.size), captured_ns)
-            if camera.wants_preview:
-                camera.offer_preview(camera.mount.preview(image))
+            hand_over(camera, image, time.monotonic_ns(), frame.stamp_ns)

@@ -21,6 +21,7 @@ def no_signal(detail: str) -> Problem:
 ENDED = Problem("ended", "its recording has ended")
 COVERED = Problem("covered", "its picture is blank; uncover the lens")
 FROZEN = Problem("frozen", "it repeats one picture; restart the camera")
+UNRECOGNISED = Problem("unrecognised", "its picture is no road scene; check its aim, its focus and its lens")
 LATE = Problem("late", "its frames arrive faster than this machine decodes them; lower its resolution or frame rate")
 NO_ANSWER = no_signal("it has not answered yet; if this lasts, check its power, its address and the network")
 UNEXPLAINED = no_signal("it gives no video; check its address and its settings")

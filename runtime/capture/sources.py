@@ -1,29 +1,26 @@
 """What a `--source` names, and how to read frames from it."""
 
-import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import cv2
-import numpy as np
 
 from ...core.errors import RoadsceneError
 from ...data import rendered_drive
-from ...data.images import images_in, is_image, read_image
-from ...data.videos import TimedFrame, grabbed_frames, video_frames
+from ...data.timed_frame import TimedFrame
 from ...models.schema import canonical
 from ..settings import DaemonSettings
+from .stored import Stored, stored_cameras, stored_frames
 
-log = logging.getLogger(__name__)
-
-RENDERED = "rendered:"
+RENDERED, PUSHED = "rendered:", "pushed:"
 MAX_CAMERAS = 16
+_INDEX = r"[0-9]{1,4}"
 
-Kind = Literal["index", "device", "url", "gstreamer", "video", "images", "rendered"]
+Kind = Literal["index", "device", "url", "gstreamer", "pushed", "video", "images", "recording", "rendered"]
 
 
 class Source(NamedTuple):
@@ -33,35 +30,55 @@ class Source(NamedTuple):
 
     @property
     def live(self) -> bool:
-        return self.kind in ("index", "device", "url", "gstreamer")
+        return self.kind in ("index", "device", "url", "gstreamer", "pushed")
 
 
-Read = Callable[[Source, float], Iterator[TimedFrame]]
+class Opened(NamedTuple):
+    source: Source
+    stored: Stored | None = None  # where it lies in files
 
 
-def parse_sources(texts: Sequence[str]) -> list[Source]:
-    if not 0 < len(texts) <= MAX_CAMERAS:
-        raise RoadsceneError(f"give 1 to {MAX_CAMERAS} cameras with --source, such as `--source 0` or `--source a.mp4`")
-    sources = []
+Read = Callable[[Opened, float], Iterator[TimedFrame]]
+
+
+def parse_sources(texts: Sequence[str], topics: Collection[str] = ()) -> list[Opened]:
+    """A recording, or a dashcam's card, may give several cameras."""
+    _refuse_bad_count(len(texts))
+    cameras: dict[str, Opened] = {}
     for number, text in enumerate(texts, 1):
-        camera = "front" if number == 1 else f"camera{number}"
+        given_name = None
         named = re.fullmatch(r"\s*([^\W_][\w-]*)\s*=(.*)", text, re.DOTALL)
         if named and not _exists(text):
-            camera, text = canonical(named[1]), named[2]
+            given_name, text = canonical(named[1]), named[2]
         if not _exists(text):
             text = text.strip()
-        if camera in (source.camera for source in sources):
-            raise RoadsceneError(f"two cameras are named {camera!r}; name each, as in `--source rear=1`")
-        sources.append(Source(camera, _kind(text), text))
-    return sources
+        is_stored = _exists(text) and not re.fullmatch(_INDEX, text) and (Path(text).is_dir() or Path(text).is_file())
+        found = stored_cameras(Path(text), topics) if is_stored else [None]
+        for stored in found:
+            own_name = stored and stored.own_name
+            name = given_name or own_name or ("front" if number == 1 else f"camera{number}")
+            if given_name and len(found) > 1:
+                name = f"{given_name}_{own_name}"
+            if name in cameras:
+                raise RoadsceneError(f"two cameras are named {name!r}; name each, as in `--source rear=1`")
+            cameras[name] = Opened(Source(name, stored.kind if stored else _kind(text), text), stored)
+    if topics and not any(opened.source.kind == "recording" for opened in cameras.values()):
+        raise RoadsceneError("--topic picks among a recording's cameras, and no source is a recording")
+    _refuse_bad_count(len(cameras))
+    return list(cameras.values())
 
 
-def cameras_of(settings: DaemonSettings) -> list[Source]:
-    sources = parse_sources(settings.sources)
-    names = [source.camera for source in sources]
+def _refuse_bad_count(cameras: int) -> None:
+    if not 0 < cameras <= MAX_CAMERAS:
+        raise RoadsceneError(f"give 1 to {MAX_CAMERAS} cameras with --source, such as `--source 0` or `--source a.mp4`")
+
+
+def cameras_of(settings: DaemonSettings) -> list[Opened]:
+    cameras = parse_sources(settings.sources, settings.topics)
+    names = [opened.source.camera for opened in cameras]
     if unknown := [name for name in settings.cameras if canonical(name) not in names]:
         raise RoadsceneError(f"[cameras.{unknown[0]}] names no camera; the cameras are: {', '.join(names)}")
-    return sources
+    return cameras
 
 
 def without_secrets(text: str) -> str:
@@ -70,26 +87,14 @@ def without_secrets(text: str) -> str:
     return re.sub(r"""(?is)(pass\w*|pw\w*|token|key|secret|auth\w*)"?\s*(=|to ").*""", r"\1=***", text)
 
 
-def frames(source: Source, folder_fps: float) -> Iterator[TimedFrame]:
+def frames(opened: Opened, folder_fps: float) -> Iterator[TimedFrame]:
     """Of a source that is not live."""
-    path = Path(source.address)
-    if source.kind == "video":
-        return grabbed_frames(path)
-    if source.kind == "images":
-        files = images_in(path) if path.is_dir() else [path]
-        return (TimedFrame(partial(_image_if_whole, file), 1 / folder_fps) for file in files)
+    if opened.stored:
+        return stored_frames(opened.stored, folder_fps)
     interval_s, count = 1 / rendered_drive.FPS, int(rendered_drive.DURATION_S * rendered_drive.FPS)
     return (
         TimedFrame(partial(rendered_drive.render, number / rendered_drive.FPS), interval_s) for number in range(count)
     )
-
-
-def _image_if_whole(file: Path) -> np.ndarray | None:
-    try:
-        return read_image(file)
-    except RoadsceneError as error:
-        log.warning("%s", error)
-        return None
 
 
 def _exists(text: str) -> bool:
@@ -98,21 +103,12 @@ def _exists(text: str) -> bool:
 
 
 def _kind(text: str) -> Kind:
-    path = Path(text)
-    if text == RENDERED:
-        return "rendered"
-    if re.fullmatch(r"[0-9]{1,4}", text):
+    """Of anything but a file or a folder."""
+    if text in (RENDERED, PUSHED):
+        return "rendered" if text == RENDERED else "pushed"
+    if re.fullmatch(_INDEX, text):
         return "index"
-    if _exists(text):
-        if path.is_dir() or is_image(path):
-            if all(frame.image() is None for frame in frames(Source("", "images", text), 1)):
-                raise RoadsceneError(f"{path} holds no image that can be read")
-            return "images"
-        if path.is_file():
-            next(video_frames(path))
-            return "video"
-        return "device"
-    if text.startswith("/dev/"):  # it may be plugged in later
+    if _exists(text) or text.startswith("/dev/"):  # it may be plugged in later
         return "device"
     if re.match(r"\w+://", text):
         return "url"

@@ -35,12 +35,15 @@ class Control:
         last_s: float | None = None,
         from_ns: int | None = None,
         to_ns: int | None = None,
+        from_time: float | None = None,
+        to_time: float | None = None,
     ) -> Labelled:
-        """Labels the last seconds, or a span of `captured_ns`. A class of None is "cannot tell".
+        """Labels the last seconds, a span of `captured_ns`, or one of Unix seconds. A class of None is "cannot tell".
 
         The label is on disk when this returns.
         """
-        return self.send(messages.LabelRequest(dict(labels), origin, camera, last_s, from_ns, to_ns), Labelled)
+        span = (last_s, from_ns, to_ns, from_time, to_time)
+        return self.send(messages.LabelRequest(dict(labels), origin, camera, *span), Labelled)
 
     def withdraw(self, label_id: int) -> Labelled:
         return self.send(messages.WithdrawRequest(label_id), Labelled)
@@ -51,6 +54,10 @@ class Control:
     def withdraw_origin(self, origin: str) -> Labelled:
         return self.send(messages.WithdrawRequest(origins=[origin]), Labelled)
 
+    def put_back(self, batch_id: int) -> None:
+        """Lets updates learn from a batch that one of them set aside."""
+        self.send(messages.PutBackRequest([batch_id]), dict)
+
     def parked(self, value: bool) -> None:
         self.send(messages.ParkedRequest(value), dict)
 
@@ -60,6 +67,9 @@ class Control:
 
     def start_update(self) -> None:
         self.send(messages.UpdateRequest(wait=False), dict)
+
+    def cancel_update(self) -> None:
+        self.send(messages.CancelRequest(), dict)
 
     def rollback(self, version: str | None = None) -> Outcome:
         return self.send(messages.RollbackRequest(version), Outcome)

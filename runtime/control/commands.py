@@ -2,13 +2,18 @@
 
 import os
 import time
+from contextlib import suppress
 
 import msgspec
 
+from ...core.locks import LockedError
+from ..buffer.labels import Batch
 from ..client import Control
 from ..messages import BufferStatus, Labelled, LabelRequest, Outcome, Status, UpdateStatus, WithdrawRequest
 from ..state import State
 from ..troubles import Troubles
+from ..updates.status import stored_update_status
+from ..updates.workbench import Workbench
 from ..versions.ledger import FACTORY
 
 
@@ -29,6 +34,20 @@ class Commands:
 
     def withdraw(self, request: WithdrawRequest) -> Labelled:
         return self.state.buffer().withdraw(request)
+
+    def label_spans(self, requests: list[LabelRequest], source: str) -> list[Labelled | None]:
+        schema = self.state.line().factory.schema
+        return self.state.buffer().label_spans(requests, schema, time.monotonic_ns(), Batch(source))
+
+    def put_back(self, batches: list[int]) -> int:
+        return sum(self.state.line().put_back(batch) for batch in batches)
+
+    def cancel_update(self) -> None:
+        """One that was cut off, and waits to go on, is dropped."""
+        line = self.state.line()
+        Workbench(line).cancel()
+        with suppress(LockedError), line.updating():
+            Workbench(line).clear()
 
     def update(self) -> Outcome:
         if self.state.running:
@@ -66,9 +85,7 @@ class Commands:
         )
         with troubles.watching("buffer"):
             status.buffer, status.losses = buffer.status(), buffer.losses()
-            status.update.new_labels = buffer.labels.count_learnable_since(
-                ledger.attempted_through, line.factory.schema
-            )
+            status.update = stored_update_status(line, buffer)
             with troubles.watching("quota"):
                 buffer.refuse_if_over_quota()
         if not os.access(self.state.path, os.W_OK):

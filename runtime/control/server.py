@@ -24,7 +24,7 @@ from ..updates.learner import Learner
 log = logging.getLogger(__name__)
 
 _POLL_MS = 100
-_OPERATIONS = "label, withdraw, parked, update, rollback, status"
+_OPERATIONS = "label, withdraw, put_back, parked, update, cancel, rollback, status"
 
 
 class Parts(NamedTuple):
@@ -131,6 +131,11 @@ class ControlServer:
                 return recorder.label(request)
             case messages.WithdrawRequest():
                 return recorder.buffer.withdraw(request)
+            case messages.PutBackRequest():
+                return {"batches": sum(learner.line.put_back(batch) for batch in request.batches)}
+            case messages.CancelRequest():
+                learner.cancel()
+                return {}
             case messages.ParkedRequest():
                 learner.parked = request.value
                 return {"parked": request.value}

@@ -20,7 +20,7 @@ import zmq
 
 from ...core.errors import RoadsceneError
 from ...data import rendered_drive
-from ...data.videos import TimedFrame
+from ...data.timed_frame import TimedFrame
 from ...engines.backend import NAMES
 from ...engines.choice import open_backend
 from ...engines.timing import Latency, runnable, time_model

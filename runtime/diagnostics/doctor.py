@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
@@ -17,6 +17,9 @@ from ...engines import gpu
 from ...models.manifest import ModelFolder
 from ..settings import DaemonSettings
 from ..state import State
+
+if TYPE_CHECKING:
+    from ..capture.sources import Opened
 
 _LIBRARIES = ("cv2", "numpy", "onnx", "safetensors", "zmq", "timm", "torch", "torchvision")
 _DISTRIBUTIONS = ("numpy", "onnx", "onnxruntime", "onnxruntime-gpu", "openvino", "pyzmq", "tensorrt", "timm", "torch")
@@ -96,16 +99,21 @@ def _cameras(settings: DaemonSettings) -> Iterator[Finding]:
 
 def _camera(text: str, settings: DaemonSettings) -> str:
     """Reads it as the daemon would, until its first frame or its first failure."""
+    from ..capture.sources import parse_sources
+
+    return ", ".join(_first_frame(opened, settings) for opened in parse_sources([text]))
+
+
+def _first_frame(opened: "Opened", settings: DaemonSettings) -> str:
     from ...core.threads import background
     from ..capture.camera import Camera
     from ..capture.live import FIRST_FRAME_WITHIN_S, LiveFeed
     from ..capture.playback import Playback
     from ..capture.problems import NO_ANSWER
-    from ..capture.sources import frames, parse_sources
+    from ..capture.sources import frames
 
-    (source,) = parse_sources([text])
-    camera = Camera(source, 224, settings, threading.Event())
-    feed = LiveFeed(camera) if source.live else Playback(camera, frames, loop=False)
+    camera = Camera(opened.source, 224, settings, threading.Event())
+    feed = LiveFeed(camera) if opened.source.live else Playback(camera, opened, frames, loop=False)
     deadline = time.monotonic() + FIRST_FRAME_WITHIN_S
     with background({"camera": feed.run}):
         while camera.problem == NO_ANSWER and not camera.ended and time.monotonic() < deadline:

@@ -13,6 +13,10 @@ _MEANINGS = {
     "frames_total": "Frames captured.",
     "dropped_frames_total": "Frames not labelled.",
     "latency_seconds": "From capture to send, of recent frames.",
+    "class_share": "Of the last ten minutes, by smoothed label.",
+    "unsure_share": "Of the last ten minutes.",
+    "unfamiliar_share": "Of the last ten minutes, of pictures unlike what the model has learned from.",
+    "unrecognised_share": "Of the last ten minutes, of pictures that are no road scene.",
     "buffer_frames": "Frames in the buffer.",
     "buffer_labelled_frames": "Those with a label.",
     "buffer_bytes": "Their size.",
@@ -69,6 +73,14 @@ def _samples(status: Status) -> Iterator[tuple[str, dict[str, str], float]]:
         for percentile, milliseconds in camera.latency_ms.items():
             quantile = int(percentile.removeprefix("p")) / 100
             yield "latency_seconds", {"camera": name, "quantile": str(quantile)}, milliseconds / 1000
+        shares = camera.shares
+        for attribute, classes in shares.classes.items():
+            own = {"camera": name, "attribute": attribute}
+            yield "unsure_share", own, shares.unsure[attribute]
+            yield from (("class_share", own | {"class": label}, share) for label, share in classes.items())
+        if shares.unfamiliar is not None and shares.unrecognised is not None:
+            yield "unfamiliar_share", {"camera": name}, shares.unfamiliar
+            yield "unrecognised_share", {"camera": name}, shares.unrecognised
     yield "buffer_frames", {}, status.buffer.frames
     yield "buffer_labelled_frames", {}, status.buffer.labelled
     yield "buffer_bytes", {}, status.buffer.bytes

@@ -5,6 +5,7 @@ import threading
 import time
 import uuid
 from collections import deque
+from collections.abc import Callable
 
 import zmq
 
@@ -14,13 +15,16 @@ from .sockets import Curve, bind, open_socket, socket_file
 log = logging.getLogger(__name__)
 
 _WARNINGS = {"camera_lost", "trouble", "buffer_replaced", "factory_restored", "rollback"}
-_WARNINGS |= {"labels_dropped", "ledger_rebuilt", "versions_pruned"}
+_WARNINGS |= {"labels_dropped", "ledger_rebuilt", "versions_pruned", "labels_set_aside"}
+
+OnFrame = Callable[[Frame, object], None]  # a `frame` message, and the note that was pushed with its picture
 
 
 class Publisher:
     """`event` may be called from any thread. The rest belongs to the frame loop."""
 
     def __init__(self, context: zmq.Context, endpoint: str, curve: Curve | None, wake: threading.Event) -> None:
+        self.on_frame: OnFrame | None = None
         self.socket = open_socket(context, zmq.PUB)
         if curve:
             curve.protect(self.socket)
@@ -33,12 +37,14 @@ class Publisher:
         self._wake = wake
         self._events: deque[Event] = deque(maxlen=1000)
 
-    def frame(self, frame: Frame) -> None:
+    def frame(self, frame: Frame, note: object = None) -> None:
         """Sends the camera's `scene` topics and its `frame` topic."""
         for scene in scenes_of(frame):
             self.socket.send(encode(f"scene/{frame.camera}/{scene.attribute}", scene))
         self.socket.send(encode(f"frame/{frame.camera}", frame))
         self.newest[frame.camera] = frame
+        if self.on_frame:
+            self.on_frame(frame, note)
 
     def status(self, status: Status) -> None:
         self.socket.send(encode("status", status))

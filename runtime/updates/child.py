@@ -16,20 +16,15 @@ from ...core.locks import LockedError
 from ...core.processes import module_command
 from ...core.storage import remove
 from ...train.adaptation.verdict import Verdict
-from ..messages import Outcome
+from ..messages import Outcome, SetAside
 from ..state import State
+from ..versions.ledger import Ledger
+from .workbench import Assignment, Workbench
 
 POLL_S = 0.1
+CUT_OFF = "the update was cut off by a stop or a loss of power, and goes on from where it was at the next chance"
 
 MayRun = Callable[[], bool]  # asked many times a second: False pauses the update, and `Interrupted` abandons it
-
-
-class Assignment(msgspec.Struct):
-    state: str
-    backend: str
-    parent: int  # the version to start from
-    newest_label: int
-    set_aside: list[tuple[int, int]]
 
 
 class Interrupted(RoadsceneError):
@@ -37,9 +32,18 @@ class Interrupted(RoadsceneError):
 
 
 def run_update(
-    state: State, backend: str, parent: int, *, scheduled: bool = False, may_run: MayRun = lambda: True
+    state: State,
+    backend: str,
+    parent: int,
+    *,
+    scheduled: bool = False,
+    standing: bool = False,
+    may_run: MayRun = lambda: True,
 ) -> Outcome:
-    """`parent` is the version in use. A scheduled update passes over the labels of versions that were rolled back."""
+    """`parent` is the version in use. An update that was cut off goes on where it was.
+
+    A scheduled update passes over the labels of versions that were rolled back, and teaches only while `standing`.
+    """
     line, started = state.line(), time.monotonic()
     with contextlib.ExitStack() as stack:
         try:
@@ -50,19 +54,42 @@ def run_update(
         remove(line.candidate_path)  # left by an update that was cut off
         stack.callback(remove, line.candidate_path)
 
-        before, newest_label = line.ledger(), state.buffer().labels.newest()
-        set_aside = before.set_aside if scheduled else []
-        verdict = _supervise(state, Assignment(str(state.path), backend, parent, newest_label, set_aside), may_run)
-        outcome = Outcome(
-            **msgspec.structs.asdict(verdict),
-            version=line.name(parent),
-            time=time.time(),
-            seconds=round(time.monotonic() - started, 1),
+        before, buffer, bench = line.ledger(), state.buffer(), Workbench(line)
+        task = Assignment(
+            state=str(state.path),
+            backend=backend,
+            parent=parent,
+            newest_label=buffer.labels.newest(),
+            set_aside=before.set_aside if scheduled else [],
+            scheduled=scheduled,
+            may_teach=standing or not scheduled,
         )
-        if verdict.outcome != "promoted":
-            return line.record_attempt(outcome, newest_label)
-        keep = state.settings().update.keep_versions
-        return line.promote(outcome, parent, before, newest_label, keep, relearned=not scheduled)
+        earlier = bench.unfinished()
+        if earlier and earlier.parent == parent and (scheduled or earlier.newest_label == task.newest_label):
+            line.record_pause(Outcome(outcome="skipped", reason=CUT_OFF, version=line.name(parent), time=time.time()))
+            task = msgspec.structs.replace(earlier, state=task.state, backend=backend) if scheduled else task
+        else:
+            bench.clear()
+        bench.begin(task)
+        try:
+            verdict = _supervise(state, task, may_run)
+        except (Interrupted, KeyboardInterrupt):
+            line.record_pause(Outcome(outcome="skipped", reason=CUT_OFF, version=line.name(parent), time=time.time()))
+            raise
+        stack.callback(bench.clear)
+        line.mark_frames_seen(buffer.frames.newest())
+        return _record(state, task, before, verdict, seconds=round(time.monotonic() - started, 1))
+
+
+def _record(state: State, task: Assignment, before: Ledger, verdict: Verdict, seconds: float) -> Outcome:
+    line, found = state.line(), msgspec.structs.asdict(verdict)
+    newest_label = found.pop("newest_label") or task.newest_label
+    found["set_aside"] = [SetAside(*entry) for entry in verdict.set_aside]
+    outcome = Outcome(**found, version=line.name(task.parent), time=time.time(), seconds=seconds)
+    if verdict.outcome != "promoted":
+        return line.record_attempt(outcome, newest_label)
+    keep = state.settings().update.keep_versions
+    return line.promote(outcome, task.parent, before, newest_label, keep, relearned=not task.scheduled)
 
 
 def _supervise(state: State, task: Assignment, may_run: MayRun) -> Verdict:
@@ -93,8 +120,8 @@ def _supervise(state: State, task: Assignment, may_run: MayRun) -> Verdict:
 
 
 def _watch(child: psutil.Popen, state: State, may_run: MayRun) -> str | None:
-    """Until it ends, or breaks a cap. Time spent paused does not count."""
-    caps, buffer = state.settings().update, state.buffer()
+    """Until it ends, is cancelled, or breaks a cap. Time spent paused does not count."""
+    caps, buffer, bench = state.settings().update, state.buffer(), Workbench(state.line())
     paused, used_s, checked_at = False, 0.0, time.monotonic()
     while child.poll() is None:
         time.sleep(POLL_S)
@@ -102,6 +129,8 @@ def _watch(child: psutil.Popen, state: State, may_run: MayRun) -> str | None:
         if not paused:
             used_s += now - checked_at
         checked_at = now
+        if bench.is_cancelled:
+            return "was cancelled"
         if used_s > caps.time_limit_s:
             return f"ran past update.time_limit_s ({caps.time_limit_s:g})"
         with contextlib.suppress(psutil.NoSuchProcess):

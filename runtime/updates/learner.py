@@ -8,18 +8,23 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from ...core.errors import RoadsceneError
+from ...models import manifest as files
 from ..buffer.buffer import Buffer
 from ..messages import BufferStatus, Losses, Outcome, UpdateStatus
 from ..state import State
 from ..troubles import SURVIVABLE, Troubles
+from ..versions.ledger import Ledger
 from ..versions.line import ALREADY_CURRENT
 from ..versions.live_model import LiveModel
 from .child import Interrupted, run_update
 from .schedule import Schedule
+from .status import stored_update_status
+from .workbench import Workbench
 
 POLL_S = 0.1
 REFRESH_S = 1.0
 SAVE_RUNNING_TIME_S = 60.0
+NEW_FRAMES = 300  # that make an update worth trying with no labels
 RETRY_S = 60.0  # after an update that could not even be recorded
 
 
@@ -28,8 +33,7 @@ class Summary(NamedTuple):
 
     buffer: BufferStatus
     losses: Losses
-    new_labels: int
-    last: Outcome | None
+    update: UpdateStatus
 
 
 class Learner:
@@ -37,7 +41,7 @@ class Learner:
         self.state, self.buffer, self.model, self.schedule, self.troubles = state, buffer, model, schedule, troubles
         self.line = model.line
         self.parked = False
-        self.summary = Summary(BufferStatus(), Losses(), 0, None)
+        self.summary = Summary(BufferStatus(), Losses(), UpdateStatus())
         self._activity: Literal["idle", "running", "paused"] = "idle"
         self._asked: Future[Outcome] | None = None
         self._asking = threading.Lock()
@@ -46,7 +50,16 @@ class Learner:
 
     @property
     def status(self) -> UpdateStatus:
-        return UpdateStatus(self._activity, self.parked, self.summary.new_labels, self.summary.last)
+        stored = self.summary.update
+        state = stored.state if self._activity == "idle" else self._activity
+        return msgspec.structs.replace(stored, state=state, parked=self.parked)
+
+    @property
+    def is_working(self) -> bool:
+        return self._activity == "running"
+
+    def cancel(self) -> None:
+        Workbench(self.line).cancel()
 
     def update_now(self) -> Future[Outcome]:
         """Joins the update that is running, if there is one."""
@@ -67,18 +80,14 @@ class Learner:
 
     def refresh(self) -> None:
         """Reads the disk for `status`. Any thread may call it."""
-        buffer, losses, new_labels, last = self.summary
+        buffer, losses, update = self.summary
         with self.troubles.watching("labels"):
             buffer, losses = self.buffer.status(), self.buffer.losses()
             with self.troubles.watching("quota"):
                 self.buffer.refuse_if_over_quota()
             with self.troubles.watching("ledger"):
-                ledger = self.line.ledger()
-                new_labels = self.buffer.labels.count_learnable_since(
-                    ledger.attempted_through, self.line.factory.schema
-                )
-                last = ledger.last
-        self.summary = Summary(buffer, losses, new_labels, last)
+                update = stored_update_status(self.line, self.buffer)
+        self.summary = Summary(buffer, losses, update)
 
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
@@ -107,10 +116,21 @@ class Learner:
             ledger, unsaved_s = self.line.ledger(), time.monotonic() - self._saved_at
             if ledger.attempt_time is None or unsaved_s >= SAVE_RUNNING_TIME_S or "state" in self.troubles.current:
                 self._save_running_time()
+            if Workbench(self.line).unfinished() and not self.line.is_updating:
+                return self.parked or not self.schedule.settings.only_parked
             if ledger.attempt_time is not None:
-                running_s, new_labels = ledger.running_s + unsaved_s, self.summary.new_labels
-                return self.schedule.is_due(ledger.attempt_time, time.time(), running_s, new_labels, self.parked)
+                times = ledger.attempt_time, time.time(), ledger.running_s + unsaved_s
+                new_labels = self.summary.update.new_labels
+                return self.schedule.is_due(*times, new_labels, self.parked, self._has_work_without_labels(ledger))
         return False
+
+    def _has_work_without_labels(self, ledger: Ledger) -> bool:
+        """Batches that were put back, or enough new frames to align a camera on or to show the teacher."""
+        settings, factory = self.schedule.settings, self.line.factory
+        may_align = settings.align and factory.has(files.FAMILIARITY)
+        may_teach = self.parked and settings.teacher_frames and factory.has(files.TEACHER)
+        has_frames = bool(may_align or may_teach) and self.buffer.frames.count_seen(ledger.frames_through) >= NEW_FRAMES
+        return has_frames or bool(ledger.batches_put_back)
 
     def _save_running_time(self) -> None:
         with self.troubles.watching("state"):
@@ -131,6 +151,8 @@ class Learner:
             if not isinstance(error, SURVIVABLE):
                 raise
         else:
+            for reason in dict.fromkeys(entry.reason for entry in outcome.set_aside):
+                self.troubles.announce("labels_set_aside", {"reason": reason})
             self.troubles.announce(f"update_{outcome.outcome}", msgspec.to_builtins(outcome))
             self._finish().set_result(outcome)
 
@@ -141,7 +163,7 @@ class Learner:
         return asked
 
     def _run_and_swap(self, stop: threading.Event, scheduled: bool) -> Outcome:
-        has_been_parked = scheduled
+        has_been_parked = scheduled and self.schedule.settings.only_parked
 
         def may_run() -> bool:
             """An update that was asked for starts anywhere, but it too pauses when the vehicle drives off."""
@@ -151,13 +173,14 @@ class Learner:
             self._keep_up()
             has_been_parked = has_been_parked or self.parked
             has_driven_off = has_been_parked and not self.parked
-            should_pause = has_driven_off and self.schedule.settings.only_parked
+            is_teaching = "teacher" in (self.summary.update.stage or "")
+            should_pause = has_driven_off and (self.schedule.settings.only_parked or is_teaching)
             self._activity = "paused" if should_pause else "running"
             return not should_pause
 
         self.model.follow()
         backend, parent = self.model.backend.name, self.model.number
-        outcome = run_update(self.state, backend, parent, scheduled=scheduled, may_run=may_run)
+        outcome = run_update(self.state, backend, parent, scheduled=scheduled, standing=self.parked, may_run=may_run)
         self.model.follow()
         self.refresh()
         return outcome

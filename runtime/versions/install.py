@@ -11,6 +11,7 @@ from ..troubles import Announce
 from .line import Line, lines_in
 
 WHOLE_LINES = 3  # older ones are retired
+EARLIER_STARTERS = ("2f5b8cd6",)  # the lines of those that have been released
 _LINE_DIGITS = 8
 
 
@@ -40,6 +41,11 @@ def resume(line: Line, original: str, announce: Announce) -> Line:
                 return install(line.path.parent, original, announce)
         raise DamagedError(f"{damage}; start with --model to put it back, and the updates will be kept") from damage
     return line
+
+
+def is_earlier_starter(model: str, line: Line) -> bool:
+    """`starter` names a newer model in a newer release. A vehicle goes on with its own, and all that it has learned."""
+    return model == "starter" and line.id in EARLIER_STARTERS and line.factory_path.exists()
 
 
 def tidy(line: Line, announce: Announce) -> None:

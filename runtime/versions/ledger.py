@@ -2,7 +2,7 @@
 
 import msgspec
 
-from ..messages import Outcome
+from ..messages import Outcome, SetAside
 
 FORMAT = 1
 FACTORY = 0  # the number of the version that the line began with
@@ -24,6 +24,11 @@ class Ledger(msgspec.Struct, kw_only=True):
     attempt_time: float | None = None  # wall clock, so it may be wrong
     running_s: float = 0.0  # that the daemon has run since
     history: list[Outcome] = []
+    tries: int = 0  # candidates tested since one was last promoted
+    frames_through: int = 0  # the newest frame at the last update or rollback
+    cameras_rolled_back: list[str] = []  # whose alignment was undone; the schedule leaves them as they are
+    batches_set_aside: list[SetAside] = []
+    batches_put_back: list[int] = []  # which count as new, and are not doubted again, until they are learned
 
     @property
     def last(self) -> Outcome | None:
@@ -33,7 +38,8 @@ class Ledger(msgspec.Struct, kw_only=True):
     def newest_label(self) -> int:
         """The highest number that it refers to."""
         learned = [version.labels_through for version in self.versions.values()]
-        return max([self.attempted_through, *learned, *(through for _, through in self.set_aside)])
+        batches = [*self.batches_put_back, *(entry.batch for entry in self.batches_set_aside)]
+        return max([self.attempted_through, *learned, *batches, *(through for _, through in self.set_aside)])
 
     def labels_through(self, number: int) -> int:
         return 0 if number == FACTORY else self.versions[number].labels_through

@@ -16,7 +16,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from ...core.errors import NewProcessNeededError, RoadsceneError
-from ...core.locks import locked
+from ...core.locks import is_locked, locked
 from ...core.storage import (
     DamagedError,
     read_mirrored,
@@ -105,6 +105,10 @@ class Line:
         """Held for the length of an update. It raises `LockedError` while another runs."""
         return locked(self.path.parent / "update.lock", wait_s=0)
 
+    @property
+    def is_updating(self) -> bool:
+        return is_locked(self.path.parent / "update.lock")
+
     def repair(self) -> str | None:
         """Writes a ledger that had to be rebuilt, and says so. Versions of format 1 are given their provenance."""
         was_lost = self._stored_ledger() is None
@@ -125,16 +129,37 @@ class Line:
             ledger.running_s += seconds
 
     def record_attempt(self, outcome: Outcome, newest_label: int) -> Outcome:
-        """Of an update that promoted nothing. Only one that tried its labels uses them up."""
+        """Of an update that promoted nothing."""
         with self._editing() as ledger:
-            return self._note_attempt(ledger, outcome, newest_label if outcome.trials else 0)
+            return self._note_attempt(ledger, outcome, newest_label)
+
+    def record_pause(self, outcome: Outcome) -> None:
+        """Of an update that was cut off, and will go on. Several in a row are one entry."""
+        with self._editing() as ledger:
+            if not ledger.history or ledger.history[-1].reason != outcome.reason:
+                ledger.note(outcome)
+
+    def mark_frames_seen(self, newest_frame: int) -> None:
+        with self._editing() as ledger:
+            ledger.frames_through = newest_frame
+
+    def put_back(self, batch: int) -> int:
+        """With the other batches that were set aside for the same reason. Returns how many."""
+        with self._editing() as ledger:
+            reasons = [entry.reason for entry in ledger.batches_set_aside if entry.batch == batch]
+            if not reasons:
+                raise RoadsceneError(f"batch {batch} is not set aside; `roadscene status` lists those that are")
+            back = [entry for entry in ledger.batches_set_aside if entry.reason == reasons[0]]
+            ledger.batches_set_aside = [entry for entry in ledger.batches_set_aside if entry not in back]
+            ledger.batches_put_back += [entry.batch for entry in back]
+            return len(back)
 
     def promote(
         self, outcome: Outcome, parent: int, before: Ledger, newest_label: int, keep: int, relearned: bool
     ) -> Outcome:
         """Makes the candidate the current version, unless a rollback has come since the ledger was `before`.
 
-        `relearned` says that it learned from the labels that were set aside, too.
+        `relearned` says that it learned from the labels that were rolled back, too.
         """
         with self._editing() as ledger:
             if ledger.current != before.current:
@@ -143,16 +168,22 @@ class Line:
                 rejected.version = self.name(ledger.current)
                 return self._note_attempt(ledger, rejected, newest_label)
             number = ledger.highest + 1
-            ledger.versions[number] = Version(parent, newest_label)
+            only_aligned = bool(outcome.aligned) and outcome.strength is None
+            learned_through = ledger.labels_through(parent) if only_aligned else newest_label
+            ledger.versions[number] = Version(parent, learned_through)
             ledger.current = ledger.highest = number
-            if relearned:
+            ledger.cameras_rolled_back = [name for name in ledger.cameras_rolled_back if name not in outcome.aligned]
+            if relearned and not only_aligned:
                 ledger.set_aside = []
             pruned = ledger.prune(keep)
             outcome = msgspec.structs.replace(outcome, version=self.name(number), pruned=list(map(self.name, pruned)))
-            provenance = _Provenance(FORMAT, ledger.lineage(number)[1:], newest_label, outcome)
+            provenance = _Provenance(FORMAT, ledger.lineage(number)[1:], learned_through, outcome)
             write_record(self.candidate_path / _PROVENANCE, provenance)
             rename(self.candidate_path, self.path_of(number))
             self._note_attempt(ledger, outcome, newest_label)
+            if not only_aligned:
+                ledger.tries = 0
+                ledger.batches_put_back = [b for b in ledger.batches_put_back if b not in before.batches_put_back]
         self._delete(pruned)
         return outcome
 
@@ -181,6 +212,9 @@ class Line:
                 self.folder(target).verified()
             outcome.reason = f"rolled back from {self.name(ledger.current)}"
             ledger.set_aside_labels(undone=ledger.current, kept=target)
+            undone = [self._provenance(number) for number in ledger.lineage(ledger.current) if number > target]
+            cameras = [camera for made in undone if made and made.outcome for camera in made.outcome.aligned]
+            ledger.cameras_rolled_back = sorted({*ledger.cameras_rolled_back, *cameras})
             ledger.current, ledger.attempted_through = target, newest_label
             self._mark_rolled_back(ledger)
             return ledger.note(outcome)
@@ -218,8 +252,12 @@ class Line:
             yield ledger
             write_mirrored(self._ledger_file, ledger)
 
-    def _note_attempt(self, ledger: Ledger, outcome: Outcome, used_through: int) -> Outcome:
-        ledger.attempted_through = max(ledger.attempted_through, used_through)
+    def _note_attempt(self, ledger: Ledger, outcome: Outcome, newest_label: int) -> Outcome:
+        """Only an update that tried its labels uses them up."""
+        if outcome.trials or outcome.set_aside or (outcome.outcome == "promoted" and not outcome.aligned):
+            ledger.attempted_through = max(ledger.attempted_through, newest_label)
+        ledger.tries += any(not trial.harmed for trial in outcome.trials)
+        ledger.batches_set_aside += outcome.set_aside
         ledger.attempt_time, ledger.running_s = time.time(), 0.0
         return ledger.note(outcome)
 

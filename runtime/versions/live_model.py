@@ -10,6 +10,7 @@ import numpy as np
 from ...core.errors import NewProcessNeededError, RoadsceneError
 from ...engines.backend import LoadedTip
 from ...engines.choice import open_backend
+from ...models.familiarity import Recognition, recognitions
 from ...models.manifest import ModelFolder
 from ..settings import DaemonSettings
 from ..troubles import Troubles
@@ -23,6 +24,7 @@ FIRST_RETRY_S, LONGEST_RETRY_S = 2.0, 600.0  # for a version that could not be l
 class Inference(NamedTuple):
     version: str
     probs: np.ndarray
+    recognitions: list[Recognition]
     fetch_features: Callable[[], np.ndarray]  # good until the next frames go in
 
 
@@ -32,9 +34,8 @@ class _Tip(NamedTuple):
 
 
 class LiveModel:
-    def __init__(self, line: Line, settings: DaemonSettings, troubles: Troubles) -> None:
+    def __init__(self, line: Line, settings: DaemonSettings, troubles: Troubles, cameras: int = 1) -> None:
         self.line, self.troubles = line, troubles
-        cameras = len(settings.sources)
         self.backend, tip = open_backend(settings.backend, line.factory, cameras=cameras, threads=settings.threads)
         self._tip = _Tip(FACTORY, tip)
         self._swapping = threading.Lock()
@@ -52,9 +53,9 @@ class LiveModel:
     def version(self) -> str:
         return self.line.name(self._tip.number)
 
-    def __call__(self, frames: np.ndarray) -> Inference:
+    def __call__(self, frames: np.ndarray, cameras: list[str]) -> Inference:
         try:
-            inference = self._infer(frames)
+            inference = self._infer(frames, cameras)
         except RoadsceneError as error:
             self._failing_since = self._failing_since or time.monotonic()
             if time.monotonic() - self._failing_since > GIVE_UP_AFTER_S:
@@ -73,12 +74,14 @@ class LiveModel:
             elif current != self._passed_over or time.monotonic() >= self._retry_at:
                 self._load(current)
 
-    def _infer(self, frames: np.ndarray) -> Inference:
+    def _infer(self, frames: np.ndarray, cameras: list[str]) -> Inference:
         number, tip = self._tip  # read once, so that a swap cannot fall inside a frame
-        probs, fetch_features = tip.classify(frames)
+        probs, distances, fetch_features = tip.classify(frames, cameras)
         if not np.isfinite(probs).all():
             raise RoadsceneError(f"{self.backend} gave probabilities that are not finite")
-        return Inference(self.line.name(number), probs, fetch_features)
+        return Inference(
+            self.line.name(number), probs, recognitions(tip.familiarity, distances, len(probs)), fetch_features
+        )
 
     def _load(self, current: int) -> None:
         in_use = self.line.path_of(self.number)

@@ -180,7 +180,7 @@ class Store:
         daemon.publisher, daemon.troubles = SimpleNamespace(event=self.announce), Troubles(self.announce)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(live_model, "open_backend", self.open_backend)
-            daemon._load_model(self.state)
+            daemon._load_model(self.state, ["front"])
         if hasattr(self, "buffer"):
             self.buffer.db.close()
         self.live, self.line, self.buffer = daemon.model, daemon.model.line, self.state.buffer()

@@ -43,6 +43,8 @@ struct Scene {
     std::optional<std::string> label;   // none when unsure or not valid
     std::optional<double> confidence;
     std::optional<std::int64_t> since_ns;
+    std::optional<std::int64_t> stamp_ns;  // the source's own time for the frame
+    std::optional<bool> familiar;          // none where the model cannot say
     std::map<std::string, double> probs;
 };
 
@@ -120,6 +122,8 @@ inline void from_json(const nlohmann::json& json, Scene& scene) {
     scene.label = detail::nullable<std::string>(json.at("label"));
     scene.confidence = detail::nullable<double>(json.at("confidence"));
     scene.since_ns = detail::nullable<std::int64_t>(json.at("since_ns"));
+    scene.stamp_ns = detail::nullable<std::int64_t>(json.value("stamp_ns", nlohmann::json()));
+    scene.familiar = detail::nullable<bool>(json.value("familiar", nlohmann::json()));
     scene.probs = detail::nullable<decltype(scene.probs)>(json.at("probs")).value_or(decltype(scene.probs){});
 }
 

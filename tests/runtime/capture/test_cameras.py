@@ -14,7 +14,8 @@ from support import drive, picture, roadscene, until, write_clip
 
 from roadscene.core.errors import RoadsceneError
 from roadscene.data.images import from_png, read_image
-from roadscene.data.videos import frame_interval, video_frames
+from roadscene.data.timed_frame import believable_interval
+from roadscene.data.videos import video_frames
 from roadscene.runtime.capture.sources import parse_sources
 from roadscene.runtime.messages import View, ViewRequest
 from roadscene.runtime.state import State
@@ -24,7 +25,7 @@ SLOW_MODEL = """
 import time
 from roadscene.runtime.versions.live_model import LiveModel
 run = LiveModel.__call__
-LiveModel.__call__ = lambda self, frames: (time.sleep(0.2), run(self, frames))[1]
+LiveModel.__call__ = lambda *given: (time.sleep(0.2), run(*given))[1]
 """
 
 
@@ -112,7 +113,7 @@ def test_a_clip_tagged_as_rotated_is_read_upright(tmp_path, bundle, degrees):
     cos, sin = (round(65536 * f(np.radians(degrees))) for f in (np.cos, np.sin))
     struct.pack_into(">5i", content, content.rindex(b"tkhd") + 44, cos, sin, 0, -sin, cos)
     path.write_bytes(content)
-    image, _ = next(video_frames(path))
+    image = next(video_frames(path, pytest.fail)).image()
     assert np.abs(image.astype(int) - upright).mean() < 8
     line = roadscene("classify", path, "--model", bundle, "--json").stdout.splitlines()[0]
     assert json.loads(line)["labels"] == {"road": "red", "road_type": "none"}
@@ -159,14 +160,14 @@ def test_a_variable_frame_rate_is_followed(start, tmp_path):
         size_at = content.rindex(box) - 4
         struct.pack_into(">I", content, size_at, struct.unpack_from(">I", content, size_at)[0] + 8)
     path.write_bytes(content)
-    assert [round(interval, 3) for _, interval in video_frames(path)][1:] == [0.025] * 10 + [0.075] * 9
+    assert [round(frame.interval_s, 3) for frame in video_frames(path, pytest.fail)][1:] == [0.025] * 10 + [0.075] * 9
     assert start(path).to_the_end()[-1]["seq"] == 20
 
 
-@pytest.mark.parametrize("rate", [0, float("nan"), 2000, -1, float("inf")])
-def test_a_senseless_rate_gives_sane_pacing(rate):
-    assert frame_interval(0, rate) == pytest.approx(1 / 30)
-    assert frame_interval(0.04, rate) == 0.04
+@pytest.mark.parametrize("claimed_s", [0, float("nan"), 1 / 2000, -1, float("inf")])
+def test_a_senseless_rate_gives_sane_pacing(claimed_s):
+    assert believable_interval(0, claimed_s) == pytest.approx(1 / 30)
+    assert believable_interval(0.04, claimed_s) == 0.04
 
 
 def test_a_clip_that_claims_2000_fps_does_not_race(start, tmp_path):
@@ -193,7 +194,7 @@ def test_each_camera_gets_its_own_labels(start, clip, tmp_path):
 
 def test_sources_are_told_apart(clip):
     texts = ["0", "rear=/dev/video7", "rtsp://127.0.0.1/a?b=c", str(clip), "rendered:"]
-    found = [(source.camera, source.kind) for source in parse_sources(texts)]
+    found = [(source.camera, source.kind) for source, _ in parse_sources(texts)]
     assert found == [
         ("front", "index"),
         ("rear", "device"),
@@ -205,7 +206,7 @@ def test_sources_are_told_apart(clip):
         (["nothing.mp4"], "no source"),
         (["0", "front=1"], "two cameras"),
         ([], "--source"),
-        ([__file__], "not a video"),
+        ([__file__], "no video"),
     ):
         with pytest.raises(RoadsceneError, match=cause):
             parse_sources(bad)

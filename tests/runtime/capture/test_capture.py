@@ -139,21 +139,16 @@ def test_a_rate_is_never_exceeded_and_is_reached_where_the_camera_allows(rate, f
 
 def test_a_frame_that_the_rate_leaves_out_is_neither_converted_nor_a_drop(start, clip):
     prelude = f"""
-import cv2
-class Counting:
-    def __init__(self, *how): self.capture = real(*how)
-    def __getattr__(self, name):
-        if name == "retrieve": print(name, file=open("{start.folder}/calls", "a"))
-        return getattr(self.capture, name)
-real, cv2.VideoCapture = cv2.VideoCapture, Counting
+from roadscene.data import videos
+convert = videos._upright_bgr
+videos._upright_bgr = lambda frame: (print("converted", file=open("{start.folder}/calls", "a")), convert(frame))[1]
 """
     config = "cameras.rear.rate = 10"
     messages = start(clip, f"rear={clip}", options=["--rate", "2"], config=config, prelude=prelude).to_the_end()
     front, rear = ([m for m in messages if m["camera"] == camera and m["valid"]] for camera in ("front", "rear"))
     assert [m["seq"] for m in front] == [1, 2, 3] and 12 <= rear[-1]["seq"] <= 16
     assert (front[0]["interval_ms"], rear[0]["interval_ms"]) == (500, 100)
-    opened_to_check = 2
-    assert (start.folder / "calls").read_text().count("retrieve") == opened_to_check + 3 + rear[-1]["seq"]
+    assert (start.folder / "calls").read_text().count("converted") == 3 + rear[-1]["seq"]
 
 
 def test_at_a_low_rate_a_live_camera_stays_valid_and_fresh_and_its_faults_still_show(start, camera):

@@ -1,12 +1,14 @@
 """Labels in, update, swap and rollback, through the real daemon and its child process."""
 
 import json
+import re
 import time
 from itertools import pairwise
 
+import cv2
 import psutil
 import pytest
-from support import as_json, drive, import_table, make_table, roadscene, until, write_clip
+from support import ROADS, as_json, drive, import_table, make_table, picture, roadscene, until, write_clip
 
 from roadscene.data.tables import read_table, write_table
 from roadscene.export.command import export
@@ -65,7 +67,75 @@ def test_wrong_labels_are_rejected(start, clip, bundle, checkpoint, wrong, guard
     import_table(daemon.state, wrong)
     outcome = as_json("update", "--state", daemon.state)
     assert (outcome["outcome"], outcome["version"]) == ("rejected", factory)
-    assert any(guard in text for trial in outcome["trials"] for text in trial["objections"])
+    assert (
+        "from import:labels.csv contradict the model" in outcome["reason"] and "--withdraw-batch" in outcome["reason"]
+    )
+    status = as_json("status", "--state", daemon.state)["update"]
+    assert (status["new_labels"], status["waiting_labels"]) == (0, 100)
+    assert all(
+        trial["objections"] and bool(trial["retention"]) == (guard == "retention") for trial in outcome["trials"]
+    )
+
+
+def test_a_batch_that_contradicts_the_model_is_set_aside_and_the_good_one_is_learned(start, clip, lesson, tmp_path):
+    daemon = start(clip)
+    daemon.to_the_end()
+    state, swap = ["--state", daemon.state], {"red": "blue", "blue": "green", "green": "red"}
+    swapped = make_table(tmp_path, 60, seed=5, splits=["train"], relabel=swap).rename(tmp_path / "swapped.csv")
+    batch = import_table(daemon.state, swapped).batch
+    import_table(daemon.state, lesson)
+    outcome = as_json("update", *state)
+    assert outcome["outcome"] == "promoted" and [entry["batch"] for entry in outcome["set_aside"]] == [batch], outcome
+    assert re.search(r"better on \d+ held-out frames.*costs.*swapped.csv contradict the model", outcome["reason"])
+    assert as_json("classify", lesson.with_name("0.png"), *state)["familiar"]
+    assert f"--put-back {batch}" in roadscene("status", *state).stdout
+    assert "not set aside" in roadscene("label", "--put-back", batch + 1, *state, ok=False).stderr
+    roadscene("label", "--put-back", batch, *state)
+    status = as_json("status", *state)["update"]
+    assert (status["waiting_labels"], status["set_aside"]) == (60, [])
+
+
+def test_an_update_tells_its_stage_goes_on_after_a_kill_and_can_be_cancelled(start, clip, lesson):
+    slow = {"options": ["--loop"], "config": "update.epochs = 100000"}
+    daemon = start(clip, **slow).ready()
+    import_table(daemon.state, lesson)
+    daemon.control.start_update()
+    until(lambda: "training candidate 1" in (daemon.control.status().update.stage or ""))
+    daemon.process.kill()
+    daemon.process.wait()
+    daemon = start(clip, **slow).ready()
+    until(lambda: daemon.control.status().update.stage)
+    roadscene("update", "--cancel", "--state", daemon.state)
+    assert "cancelled" in daemon.events.first(lambda m: m["kind"] == "update_skipped")["detail"]["reason"]
+    cut_off, cancelled = as_json("history", "--state", daemon.state)["history"]
+    assert "cut off" in cut_off["reason"] and "cancelled" in cancelled["reason"]
+    assert daemon.control.status().update.new_labels == 100
+    with pytest.raises(RoadsceneError, match="no update is running"):
+        daemon.control.cancel_update()
+
+
+def test_with_no_labels_a_strange_camera_is_aligned_on_the_schedule_and_can_be_rolled_back(start, bundle, tmp_path):
+    scenes = [picture(ROADS[n % 3], ("none", "na")[n % 2], seed=n) for n in range(400)]
+    tinted = [cv2.add(scene, (0, 30, 30, 0)) for scene in scenes]
+    for camera, pictures in (("front", scenes), ("rear", tinted)):
+        (tmp_path / camera).mkdir()
+        for number, image in enumerate(pictures):
+            cv2.imwrite(str(tmp_path / camera / f"{number}.png"), image)
+    config = 'buffer.spacing_s = 0.01\ncamera.folder_fps = 50\nupdate.every = "1s"'
+    daemon = start(tmp_path / "front", f"rear={tmp_path / 'rear'}", options=["--loop"], config=config).ready()
+    outcome = daemon.events.first(lambda m: m["kind"] == "update_promoted")["detail"]
+    assert outcome["aligned"] == ["rear"] and "no labels" in outcome["reason"]
+    shares = {name: camera.shares for name, camera in daemon.control.status().cameras.items()}
+    assert shares["front"].unfamiliar < 0.3 < shares["rear"].unfamiliar
+    daemon.stop()
+
+    def probs(*options):
+        return as_json("classify", tmp_path / "rear/0.png", "--state", daemon.state, *options)["probs"]
+
+    factorys = as_json("classify", tmp_path / "rear/0.png", "--model", bundle)["probs"]
+    assert probs() == factorys != probs("--camera", "rear")
+    roadscene("rollback", "factory", "--state", daemon.state)
+    assert State(daemon.state).line().ledger().cameras_rolled_back == ["rear"]
 
 
 def test_a_client_that_keeps_asking_for_the_status_does_not_put_the_schedule_off(start, clip, lesson):
@@ -118,7 +188,8 @@ def test_another_model_keeps_the_frames_and_labels_and_recomputes_their_features
     kept = state.buffer().status()
     assert start(clip, model=start.folder / "b").to_the_end()[-1]["model"] != before
     assert state.buffer().status().labelled == kept.labelled > 100
-    assert as_json("update", "--state", first.state)["trials"]
+    outcome = as_json("update", "--state", first.state)
+    assert outcome["trials"], outcome
     trunks = "SELECT DISTINCT trunk FROM features JOIN marks USING (frame)"
     ((trunk,),) = state.buffer().db.execute(trunks).fetchall()
     assert trunk.startswith(ModelFolder(start.folder / "b").manifest.files["trunk.safetensors"])
