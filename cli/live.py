@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from ..core.errors import NewProcessNeededError, RoadsceneError
 from ..runtime.messages import DEFAULT_ENDPOINT
-from .options import Backend, Config, Json, Model, Rate, Sources, State
+from .options import Backend, Config, Json, Model, Rate, Sources, State, Topics
 
 _STOP_WITHIN_S = 1.7
 
@@ -26,6 +26,7 @@ def run(
     backend: Backend = None,
     loop: Annotated[bool, Option("--loop", help="Play files again when they end.")] = False,
     rate: Rate = None,
+    topic: Topics = None,
     config: Config = None,
 ) -> None:
     """The daemon: read cameras, publish labels, and learn on the way."""
@@ -41,6 +42,7 @@ def run(
         backend=backend,
         loop=loop or None,
         rate=rate,
+        topics=topic or None,
     )
     stop = _stop_on_signals()
     os.umask(0o077)

@@ -10,10 +10,12 @@ from typing import Any, NoReturn
 import typer
 
 from ..core.errors import RoadsceneError, how_to_install
-from . import buffer, live, offline, tools, training, vehicle
+from . import buffer, drives, live, offline, tools, training, vehicle
 
 # Typer's name for a mistake on the command line differs between its versions.
 _UsageError: Any = typer.BadParameter.__base__
+
+_TAKE_SEVERAL = ("--images", "--labelled")
 
 app = typer.Typer(help="The scene daemon for vehicles.", add_completion=False, rich_markup_mode=None)
 for name, command in {
@@ -21,10 +23,13 @@ for name, command in {
     "run": live.run,
     "watch": live.watch,
     "classify": offline.classify,
+    "index": drives.index,
+    "find": drives.find,
     "eval": offline.evaluate,
     "export": offline.export,
     "train": training.train,
     "refine": training.refine,
+    "teach": training.teach,
     "label": vehicle.label,
     "update": vehicle.update,
     "status": vehicle.status,
@@ -43,8 +48,9 @@ def main() -> None:
     if _stderr_is_the_journal():
         logging.root.handlers[0].setFormatter(_JournalFormatter())
     logging.getLogger("roadscene").setLevel(logging.INFO)
+    words = _with_repeated_options(sys.argv[1:])
     try:
-        status = typer.main.get_command(app).main(sys.argv[1:] or ["--help"], "roadscene", standalone_mode=False)
+        status = typer.main.get_command(app).main(words or ["--help"], "roadscene", standalone_mode=False)
     except typer.Abort:
         sys.exit(128 + signal.SIGINT)
     except _UsageError as error:
@@ -56,6 +62,20 @@ def main() -> None:
     except ModuleNotFoundError as error:
         _fail(f"this command needs {error.name}; {how_to_install(error.name)}")
     sys.exit(status)
+
+
+def _with_repeated_options(words: list[str]) -> list[str]:
+    """`teach WORDS --images a b` means `--images a --images b`, which is the only form that Typer reads."""
+    if words[:1] != ["teach"]:
+        return words
+    repeated, option = [], None
+    for before, word in zip(["", *words], words):
+        if word.startswith("-"):
+            option = word.partition("=")[0] if word.partition("=")[0] in _TAKE_SEVERAL else None
+        elif option and before != option and not word.endswith(".toml"):
+            repeated.append(option)
+        repeated.append(word)
+    return repeated
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

@@ -8,9 +8,9 @@ from typer import Argument, Option
 if TYPE_CHECKING:
     from ..runtime import state
 
-MODEL_HELP = "`starter`, a checkpoint folder or a bundle folder."
+MODEL_HELP = "`starter`, `starter-b`, a checkpoint folder or a bundle folder."
 DATA_HELP = "A CSV table, [SPLIT/]ATTRIBUTE/CLASS/IMAGE folders, or BDD100K's label JSON."
-_SOURCE_HELP = "A camera index, device, URL, GStreamer pipeline, video or image folder. Repeat it for more cameras."
+_SOURCE_HELP = "A camera index, device, URL, GStreamer pipeline, video, recording or folder. Repeat it for more."
 
 Sources = Annotated[list[str] | None, Option(metavar="[NAME=]SRC", help=_SOURCE_HELP)]
 Data = Annotated[Path, Argument(help=DATA_HELP)]
@@ -21,6 +21,9 @@ State = Annotated[Path | None, Option(metavar="DIR", help="The daemon's state fo
 Backend = Annotated[str | None, Option(metavar="NAME", help="What runs the model. The default, `auto`, chooses.")]
 Rate = Annotated[
     float | None, Option(metavar="HZ", min=0.01, max=1000, help="Most frames a second to label, for each camera.")
+]
+Topics = Annotated[
+    list[str] | None, Option("--topic", metavar="NAME", help="An image topic of a recording. By default, all are read.")
 ]
 Split = Annotated[str | None, Option(metavar="NAME", help="train, val or test.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON.")]

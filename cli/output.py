@@ -1,13 +1,26 @@
 """Printing results."""
 
+import sys
 import time
 from collections.abc import Sequence
 
 import msgspec
 
 
-def print_json(value: object) -> None:
-    print(msgspec.json.encode(value).decode(), flush=True)
+class Complaints:
+    """Prints what could not be read while a command goes on, and counts it for the exit status."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def __call__(self, problem: str) -> None:
+        self.count += 1
+        print(f"error: {problem}", file=sys.stderr)
+
+
+def print_json(*values: object) -> None:
+    """A line for each."""
+    print(msgspec.json.Encoder().encode_lines(values).decode(), end="", flush=True)
 
 
 def local_time(unix_seconds: float) -> str:

@@ -8,7 +8,15 @@ from typer import Argument, Option
 from ..core.errors import RoadsceneError
 from ..core.settings import from_options
 from ..data.trials import Trial
-from ..runtime.messages import LONGEST_SPAN_S, CameraStatus, LabelRequest, Losses, Outcome, WithdrawRequest
+from ..runtime.messages import (
+    LONGEST_SPAN_S,
+    CameraStatus,
+    LabelRequest,
+    Losses,
+    Outcome,
+    UpdateStatus,
+    WithdrawRequest,
+)
 from .options import Json, State, open_state
 from .output import local_time, print_json, print_table
 
@@ -21,6 +29,9 @@ _HOW_TO_LABEL = "write it like `label weather=rainy --last 30s`, or `label --wit
 def label(
     labels: Annotated[list[str] | None, Argument(metavar="ATTRIBUTE=CLASS...", help="`?` is cannot tell.")] = None,
     last: Annotated[str | None, Option(metavar="TIME", help="How far back, such as 30s or 5m.")] = None,
+    from_: Annotated[str | None, Option("--from", metavar="DATE", help="Such as 2026-05-01T08:30:00.")] = None,
+    to: Annotated[str | None, Option(metavar="DATE", help="Local time, unless it names its zone.")] = None,
+    table: Annotated[Path | None, Option(metavar="FILE", help="A CSV of spans: from, to and the attributes.")] = None,
     camera: Annotated[str | None, Option(metavar="NAME", help="All cameras by default.")] = None,
     origin: Annotated[str, Option(metavar="NAME", help="Who says so. Any name but `cli` is a program.")] = "cli",
     withdraw: Annotated[
@@ -28,17 +39,32 @@ def label(
     ] = None,
     withdraw_batch: Annotated[list[int] | None, Option(metavar="ID", help="Take back a whole batch.")] = None,
     withdraw_origin: Annotated[list[str] | None, Option(metavar="NAME", help="Take back all that it said.")] = None,
+    put_back: Annotated[list[int] | None, Option(metavar="ID", help="Learn from a batch that was set aside.")] = None,
     state: State = None,
     json: Json = False,
 ) -> None:
     """Label the frames buffered in a span of time. To correct a label, label again."""
     withdrawing = withdraw or withdraw_batch or withdraw_origin
-    if withdrawing and not labels:
+    if sum(map(bool, (labels, withdrawing, table, put_back))) != 1:
+        raise RoadsceneError(_HOW_TO_LABEL)
+    if put_back:
+        done = {"batches": _commands(state).put_back(put_back)}
+        summary = f"put back {done['batches']} batches; the next update learns from them"
+    elif table:
+        from ..runtime.control.spans import read_spans
+
+        requests = read_spans(table, origin, camera, open_state(state).line().factory.schema)
+        found = [span for span in _commands(state).label_spans(requests, f"{origin}:{table.name}") if span]
+        if not found:
+            raise RoadsceneError(f"no buffered frame lies in any span of {table}; check its dates and their time zone")
+        done = {"batch": found[0].id, "spans": len(found), "frames": sum(span.frames for span in found)}
+        summary = f"batch {found[0].id} is on {done['frames']} frames; {len(requests) - len(found)} spans held none"
+    elif withdrawing:
         fields = {"ids": withdraw or [], "batches": withdraw_batch or [], "origins": withdraw_origin or []}
         done = _commands(state).withdraw(from_options(WithdrawRequest, fields))
         summary = f"withdrawn from {done.frames} frames"
-    elif labels and last and not withdrawing:
-        request = _label_request(labels, last, camera, origin)
+    elif labels and (last or from_ or to):
+        request = _label_request(labels, last, (from_, to), camera, origin)
         done = _commands(state).label(request)
         summary = f"label {done.id} is on {done.frames} frames"
         if done.outranked:
@@ -51,9 +77,20 @@ def label(
         print(summary)
 
 
-def update(state: State = None, json: Json = False) -> None:
+def update(
+    cancel: Annotated[bool, Option("--cancel", help="Stop the update that is running.")] = False,
+    state: State = None,
+    json: Json = False,
+) -> None:
     """Run one update now, and wait for its outcome."""
-    _print_outcome(_commands(state).update(), json)
+    if not cancel:
+        _print_outcome(_commands(state).update(), json)
+        return
+    _commands(state).cancel_update()
+    if json:
+        print_json({"cancelled": True})
+    else:
+        print("cancelled")
 
 
 def status(state: State = None, json: Json = False) -> None:
@@ -67,10 +104,10 @@ def status(state: State = None, json: Json = False) -> None:
     print_table(
         ("daemon", running if now.running else "stopped"),
         ("model", now.model),
-        *((f"camera {name}", _camera_summary(camera)) for name, camera in now.cameras.items()),
+        *(row for name, camera in now.cameras.items() for row in _camera_rows(name, camera)),
         ("buffer", f"{buffer.frames} frames, {buffer.labelled} labelled, {buffer.bytes / 1e6:.0f} MB"),
         *_loss_rows(now.losses),
-        ("update", f"{now.update.state}, {now.update.new_labels} newly labelled frames"),
+        *_update_rows(now.update),
         *([("last", f"{last.outcome}: {last.reason}")] if last else ()),
         *((f"trouble: {part}", text) for part, text in now.troubles.items()),
     )
@@ -97,8 +134,11 @@ def rollback(
     _print_outcome(_commands(state).rollback(version), json)
 
 
-def _label_request(labels: list[str], last: str, camera: str | None, origin: str) -> LabelRequest:
+def _label_request(
+    labels: list[str], last: str | None, dates: tuple[str | None, str | None], camera: str | None, origin: str
+) -> LabelRequest:
     from ..models.schema import CANNOT_TELL
+    from ..runtime.control.spans import unix_seconds
     from ..runtime.settings import seconds_in
 
     classes: dict[str, str | None] = {}
@@ -107,8 +147,11 @@ def _label_request(labels: list[str], last: str, camera: str | None, origin: str
         if not name or attribute in classes:
             raise RoadsceneError(_HOW_TO_LABEL)
         classes[attribute] = None if name == CANNOT_TELL else name
-    last_s = min(seconds_in(last), LONGEST_SPAN_S)
-    return from_options(LabelRequest, {"labels": classes, "origin": origin, "camera": camera, "last_s": last_s})
+    if any(dates) and (last or not all(dates)):
+        raise RoadsceneError("give either --last, or both --from and --to")
+    span = {"last_s": min(seconds_in(last), LONGEST_SPAN_S)} if last else {}
+    span |= {key: unix_seconds(date) for key, date in zip(("from_time", "to_time"), dates) if date}
+    return from_options(LabelRequest, {"labels": classes, "origin": origin, "camera": camera, **span})
 
 
 def _commands(state: Path | None) -> "Commands":
@@ -123,6 +166,27 @@ def _loss_rows(losses: Losses) -> list[tuple[str, str]]:
         rows.append(("dropped", f"{losses.dropped_labelled} labelled frames, for want of room; see buffer.quota_mb"))
     if losses.damaged:
         rows.append(("lost", f"{losses.damaged} frames, {losses.damaged_labelled} of them labelled, to a damaged file"))
+    return rows
+
+
+def _update_rows(update: UpdateStatus) -> list[tuple[str, str]]:
+    state = f"{update.state} for {update.seconds:.0f} s: {update.stage}" if update.seconds is not None else update.state
+    counts = f"{update.new_labels} newly labelled frames, {update.waiting_labels} not learned yet"
+    by_reason = {entry.reason: entry.batch for entry in reversed(update.set_aside)}
+    set_aside = [
+        ("set aside", f"{reason}; `label --put-back {batch}` undoes that") for reason, batch in by_reason.items()
+    ]
+    return [("update", f"{state}, {counts}"), *set_aside]
+
+
+def _camera_rows(name: str, camera: CameraStatus) -> list[tuple[str, str]]:
+    rows, shares = [(f"camera {name}", _camera_summary(camera))], camera.shares
+    if shares.unfamiliar is not None:
+        rows.append(("  pictures", f"{shares.unfamiliar:.0%} unfamiliar, {shares.unrecognised:.0%} no road scene"))
+    for attribute, classes in shares.classes.items():
+        seen = sorted((classes | {"unsure": shares.unsure[attribute]}).items(), key=lambda entry: -entry[1])
+        if text := ", ".join(f"{share:.0%} {label}" for label, share in seen if share >= 0.005):
+            rows.append((f"  {attribute}", text))
     return rows
 
 

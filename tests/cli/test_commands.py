@@ -22,7 +22,8 @@ def test_classify_goes_on_past_a_bad_file(bundle, table, clip, tmp_path):
     done = roadscene("classify", table.with_name("0.png"), bad, clip, "--model", bundle, "--json", ok=False)
     lines = [json.loads(line) for line in done.stdout.splitlines()]
     assert [line["frame"] for line in lines] == [0, *range(45)] and "bad.jpg is damaged" in done.stderr
-    assert lines[-1].keys() == {"path", "frame", "labels", "probs"} and lines[-1]["labels"]["road"] == "red"
+    assert lines[-1].keys() >= {"path", "frame", "labels", "probs", "camera", "valid", "reason", "familiar"}
+    assert lines[-1]["labels"]["road"] == "red"
 
 
 def test_classify_writes_a_table_a_video_and_a_timeline(bundle, tmp_path):
@@ -32,7 +33,7 @@ def test_classify_writes_a_table_a_video_and_a_timeline(bundle, tmp_path):
     rows = [cells for _, cells in read_table(tmp_path / "a.csv")]
     assert [row["road"] for row in rows] == ["red"] * 30 + ["blue"] * 40 and rows[20]["seconds"] == "1.000"
     assert "'=drive.avi" in (tmp_path / "a.csv").read_text()
-    frames = list(video_frames(tmp_path / "a.mp4"))
+    frames = [(frame.image(), frame.interval_s) for frame in video_frames(tmp_path / "a.mp4", pytest.fail)]
     assert len(frames) == 70 and frames[1][1] == pytest.approx(0.05)
     assert frames[0][0][:30].mean() < 0.8 * frames[0][0][45:].mean()
     assert cv2.imread(str(tmp_path / "a.png")).shape[1] == 1100

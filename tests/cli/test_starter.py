@@ -1,24 +1,45 @@
 """The shipped starter, as a new user meets it: installed outside the checkout, and through the docs' examples."""
 
+import json
 import re
 import shlex
 import subprocess
 import sys
 import sysconfig
 
+import cv2
+import numpy as np
 import pytest
-from support import ROOT, roadscene, until
+from support import ROOT, picture, roadscene, until
 
+from roadscene.data import rendered_drive
 from roadscene.engines.backend import MAX_INT8_LOSS
-from roadscene.models.manifest import STARTER, ModelFolder
+from roadscene.models.manifest import STARTERS, ModelFolder
 from roadscene.runtime.client.commands import default_state, is_running
 
 
-def test_the_starter_is_small_whole_and_qualified_for_int8():
-    starter = ModelFolder(STARTER).verified()
-    assert sum(file.stat().st_size for file in STARTER.iterdir()) <= 20e6
-    assert {"time_of_day", "weather", "scene"} <= starter.schema.attributes.keys()
-    assert max(starter.manifest.int8_loss.values()) <= MAX_INT8_LOSS
+@pytest.mark.parametrize("name", STARTERS)
+def test_a_starter_is_small_whole_and_carries_its_terms(name):
+    starter = ModelFolder.named(name).verified()
+    assert sum(file.stat().st_size for file in starter.path.iterdir()) <= 20e6
+    assert starter.schema.attributes["time_of_day"] == ["dawn_dusk", "daytime", "night"]
+    assert {"weather", "scene", "road_function", "intersection"} <= starter.schema.attributes.keys()
+    assert "non-profit" in starter.manifest.terms[0] and starter.manifest.taught.schema == starter.schema
+
+
+def test_the_starter_for_cpus_is_qualified_for_int8():
+    assert ModelFolder.named("starter").manifest.int8_loss["openvino"] <= MAX_INT8_LOSS
+
+
+def test_the_starter_knows_what_is_no_road_scene(tmp_path):
+    road = rendered_drive.render(1)
+    noise = np.random.default_rng(0).integers(0, 256, road.shape, np.uint8)
+    for number, image in enumerate((road, noise, np.zeros_like(road), picture())):
+        cv2.imwrite(str(tmp_path / f"{number}.png"), image)
+    lines = [json.loads(line) for line in roadscene("classify", tmp_path, "--json").stdout.splitlines()]
+    assert [line["reason"] for line in lines] == [None, "unrecognised", "covered", "unrecognised"]
+    assert [line["valid"] for line in lines] == [True, False, False, False] and lines[0]["familiar"]
+    assert lines[0]["labels"]["time_of_day"] == "daytime" and lines[1]["labels"]["time_of_day"] is None
 
 
 def test_offline_the_error_says_how_to_point_at_a_folder(tmp_path, monkeypatch):

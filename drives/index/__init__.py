@@ -1,0 +1,1 @@
+"""An index of recorded drives, and searching it."""
