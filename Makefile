@@ -4,7 +4,7 @@ PYTHON ?= python3
 
 PYTEST = .venv/bin/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo test test-cameras lint cpp
+.PHONY: install demo test test-cameras test-ros test-ray lint cpp
 
 install: .venv/$(EXTRA)
 
@@ -12,11 +12,18 @@ demo: install
 	.venv/bin/roadscene demo
 
 test: .venv/$(EXTRA),dev
-	$(PYTEST) -m 'not gstreamer'
+	$(PYTEST) -m 'not gstreamer and not ros and not ray'
 
 # Against a real RTSP server and the system's GStreamer, which .ci/run installs.
 test-cameras: .venv/$(EXTRA),dev
 	$(PYTEST) -m gstreamer
+
+test-ros: .venv/$(EXTRA),dev
+	.ci/ros-stack
+	.venv/bin/pytest -m ros tests/ros
+
+test-ray: .venv/$(EXTRA),dev
+	.venv/bin/pytest -m ray tests/drives
 
 lint: .venv/$(EXTRA),dev
 	.venv/bin/ruff check .

@@ -1,0 +1,1 @@
+"""The roadscene daemon as a ROS 2 node."""
