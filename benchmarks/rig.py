@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 from roadscene.data.examples import Example, label_matrix, read_for
+from roadscene.data.metrics import Scores, score
 from roadscene.data.tables import write_table
 from roadscene.engines import cpu
 from roadscene.export.on_demand import ROADSCENE
@@ -21,6 +22,7 @@ from roadscene.models.manifest import ModelFolder
 HERE = Path(__file__).resolve().parent
 WORK = HERE / "work"
 RESULTS = HERE / "results"
+STARTER_WORDS = HERE.parent / "configs" / "starter_words.toml"
 SWIN_T = "swin_tiny_patch4_window7_224.ms_in1k"
 SWIN_B = "swin_base_patch4_window7_224.ms_in22k"
 TRAINED_SWIN_B = "microsoft/swin-base-patch4-window7-224"
@@ -46,17 +48,21 @@ def accuracy(model: object, data: Path, *options: object) -> dict[str, float]:
     return {name: scores["accuracy"] for name, scores in json.loads(roadscene(*words))["attributes"].items()}
 
 
-def tested(model: Path, *tables: Path) -> dict[str, float]:
-    """Test accuracy of a checkpoint as `eval` gives it, but through the shared feature cache."""
-    from roadscene.data.metrics import accuracies
+def scores(model: Path, examples: Sequence[Example]) -> dict[str, Scores]:
+    """Of a checkpoint as `eval` gives them, but through the shared feature cache."""
     from roadscene.models.checkpoint import load_network
     from roadscene.train.inputs import FeatureCache
     from roadscene.train.loop import predict
 
     network = load_network(ModelFolder(model))
-    test = [e for data in tables for e in read_for(network.schema, data) if e.split == "test"]
-    logits = predict(network, FeatureCache(network, WORK / "features")([e.path for e in test])).logits
-    return accuracies(network.schema, logits.numpy(), label_matrix(test, network.schema))
+    logits = predict(network, FeatureCache(network, WORK / "features")([e.path for e in examples])).logits
+    return score(network.schema, network.tip.probabilities(logits).numpy(), label_matrix(examples, network.schema))
+
+
+def tested(model: Path, *tables: Path, split: str = "test") -> dict[str, float]:
+    """Accuracy by attribute."""
+    examples = [e for data in tables for e in read_for(ModelFolder(model).schema, data) if e.split == split]
+    return {name: found.accuracy for name, found in scores(model, examples).items()}
 
 
 def table(name: str, examples: Sequence[Example], only: str | None = None) -> Path:
@@ -81,6 +87,14 @@ def made(name: str, *command: object) -> Path:
         if not (out / "model.json").exists() or (out / "unfinished").exists():
             roadscene(*command, "--out", out)
     return out
+
+
+def words_file(name: str, described: dict[str, dict[str, list[str]]]) -> Path:
+    lines = []
+    for attribute, classes in described.items():
+        lines += [f"[{attribute}]", *(f"{label} = {json.dumps(texts)}" for label, texts in classes.items())]
+    (WORK / f"{name}-words.toml").write_text("\n".join(lines) + "\n")
+    return WORK / f"{name}-words.toml"
 
 
 def instruction_set() -> str:
