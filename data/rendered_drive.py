@@ -8,16 +8,16 @@ DURATION_S = 12.0
 
 _HORIZON = 0.52 * HEIGHT
 _FOCAL_PX, _EYE_M, _SPEED_M_S = 420.0, 1.4, 22.0
-_SKY_TOP = [(205, 135, 70), (125, 85, 70), (3, 3, 4)]  # BGR by day, at dusk and at night
-_SKY_LOW = [(240, 220, 195), (95, 160, 235), (8, 10, 14)]
-_LIGHT = [1.0, 0.42, 0.05]
+_SKY_TOP = [(215, 140, 60), (125, 85, 70), (6, 4, 4)]  # BGR by day, at dusk and at night
+_SKY_LOW = [(245, 205, 160), (95, 160, 235), (13, 15, 20)]
+_LIGHT = [1.3, 0.42, 0.05]
 
 Colour = tuple[float, float, float]
 
 
 def render(seconds: float) -> np.ndarray:
     """The BGR frame at that time."""
-    phase = float(np.interp(seconds / DURATION_S, [0.3, 0.42, 0.58, 0.7], [0, 1, 1, 2]))
+    phase = float(np.interp(seconds / DURATION_S, [0.2, 0.3, 0.45, 0.55], [0, 1, 1, 2]))
     travelled = seconds * _SPEED_M_S
     top, low = ([np.interp(phase, [0, 1, 2], channel) for channel in zip(*sky)] for sky in (_SKY_TOP, _SKY_LOW))
     sky = np.linspace(top, low, int(_HORIZON)).astype(np.uint8)[:, None]

@@ -88,6 +88,11 @@ def divergence(logits: Tensor, anchor: Tensor, sizes: Sequence[int]) -> Tensor:
     return torch.stack([(old.softmax(1) * (old.log_softmax(1) - new.log_softmax(1))).sum(1) for new, old in pairs], 1)
 
 
+def logit_distance(logits: Tensor, anchor: Tensor, sizes: Sequence[int]) -> Tensor:
+    """The variance of the logits' moves, as [images, attributes]. Unlike KL, it notices a class that is unlikely."""
+    return torch.stack([part.var(1, correction=0) for part in (logits - anchor).split(list(sizes), 1)], 1)
+
+
 def rarity(classes: Sequence[np.ndarray]) -> np.ndarray:
     """Each image's chance of being drawn, from its class of each attribute. The rarest of them decides."""
     sizes = [np.bincount(own)[own] for own in classes]  # [attributes, images]

@@ -49,6 +49,28 @@ def test_format_2_keeps_its_batches_its_withdrawals_and_its_way_back_from_a_lost
     assert (history["current"], history["versions"]) == (expected["version"], expected["versions"])
 
 
+def test_the_third_archive_keeps_its_terms_its_alignment_what_was_set_aside_and_its_index(tmp_path):
+    expected, state = unpacked(ROOT / "tests/formats/format-3.tar.xz", tmp_path), ["--state", tmp_path / "state"]
+    for name in ("checkpoint", "bundle"):
+        manifest = ModelFolder(tmp_path / name).manifest
+        assert "for tests only" in manifest.terms and "road_type" in manifest.taught.words
+    aligned = as_json("classify", tmp_path / "teal.png", *state, "--camera", "rear")["probs"]["road"]
+    assert aligned == pytest.approx(expected["rear"]["road"], abs=0.02)
+    assert aligned != pytest.approx(expected["state"]["road"], abs=0.1)
+    assert as_json("status", *state)["update"]["set_aside"] == expected["set_aside"]
+    found = roadscene("find", tmp_path / "index", "road=red", "--json").stdout.splitlines()
+    assert len(found) == expected["red in the index"]
+
+
+def test_a_state_folder_on_an_earlier_starter_goes_on_with_it(start):
+    """A small model stands in for that starter, and the daemon is told so."""
+    expected = unpacked(ARCHIVES[0], start.folder)
+    line = expected["version"].partition("-")[0]
+    prelude = f"from roadscene.runtime.versions import install\ninstall.EARLIER_STARTERS = ({line!r},)"
+    daemon = start(start.folder / "teal.png", model="starter", options=["--loop"], prelude=prelude).ready()
+    assert daemon.frames.first()["model"] == expected["version"]
+
+
 @pytest.mark.parametrize("name", ["state.json", "lines/*/ledger.json", "buffer.sqlite"])
 def test_a_newer_state_is_refused_by_name(name, tmp_path):
     unpacked(ARCHIVES[0], tmp_path)

@@ -241,7 +241,7 @@ class Store:
         try:
             done = importing.import_data(self.buffer, self.line.factory, table)
         except RoadsceneError as error:
-            assert not fits or "no labelled image" in str(error), error
+            assert not fits or "has no image outside its test split" in str(error), error
             return
         assert fits, "an import was taken that does not fit"
         self.adopt_quota()

@@ -58,7 +58,8 @@ class FactoryKnowledge:
     def calibrate(self, candidate: Tip) -> None:
         """Sets each head's temperature and biases so that, on old scenes, it is as sure of each class as the factory.
 
-        New frames mostly show a few classes, and without this the others would pay for that.
+        New frames mostly show a few classes, and without this the others would pay for that. Where old scenes are
+        rehearsed, that holds the biases already, and moving them back would only undo a part of the gain.
         """
         if not self._calibrating:
             return
@@ -66,13 +67,13 @@ class FactoryKnowledge:
         parts = zip(logits_of(candidate, self._calibrating).split(sizes, 1), self._calibrating_probs.split(sizes, 1))
         for index, (logits, wanted) in enumerate(parts):
             present = float(self.tip.temperature[index])
-            factor, shift = _matching(logits / present, wanted)
+            factor, shift = _matching(logits / present, wanted, may_shift=self.replay is None)
             candidate.temperature[index] = present / factor
             bias = candidate.heads[index].get_parameter("bias").data
             bias += (shift * present / factor).to(bias)
 
 
-def _matching(logits: torch.Tensor, wanted: torch.Tensor) -> tuple[float, torch.Tensor]:
+def _matching(logits: torch.Tensor, wanted: torch.Tensor, may_shift: bool) -> tuple[float, torch.Tensor]:
     """The factor and the shift that bring the logits nearest to these probabilities. Without evidence, 1 and 0."""
     log_factor, shift = torch.zeros((), requires_grad=True), torch.zeros(logits.shape[1], requires_grad=True)
 
@@ -80,7 +81,7 @@ def _matching(logits: torch.Tensor, wanted: torch.Tensor) -> tuple[float, torch.
         mismatch = functional.cross_entropy(logits * log_factor.exp() + shift, wanted, reduction="sum")
         return mismatch + log_factor.square() + 0.1 * shift.square().sum()
 
-    minimise(loss, [log_factor, shift])
+    minimise(loss, [log_factor, shift] if may_shift else [log_factor])
     return float(log_factor.detach().exp()), shift.detach()
 
 

@@ -21,6 +21,7 @@ BATCH = 16
 REPLAYED = 8  # old features that join each batch
 REPLAY_WEIGHT = 4.0
 HOLD_WEIGHT = 2.0
+LOGIT_WEIGHT = 0.5
 FEWEST_STEPS = 40
 
 
@@ -62,12 +63,14 @@ class LflTrainer:
             task = equations.focal_loss(logits, self.labels[new], sizes, gamma=0)
             drift = equations.embedding_drift(embeddings, self.embeddings_before[new])
             is_unlabelled = self.labels[new] == NO_LABEL
-            change_in_unlabelled = equations.divergence(logits, self.logits_before[new], sizes) * is_unlabelled
-            loss = (task + strength * drift + HOLD_WEIGHT * change_in_unlabelled.sum(1)).mean()
+            change = HOLD_WEIGHT * equations.divergence(logits, self.logits_before[new], sizes)
+            change = change + LOGIT_WEIGHT * equations.logit_distance(logits, self.logits_before[new], sizes)
+            loss = (task + strength * drift + (change * is_unlabelled).sum(1)).mean()
             if self.replay:
                 factorys_logits = self.replay.logits[replayed].to(device)
                 forgotten = equations.divergence(output.logits[len(new) :], factorys_logits, sizes)
-                loss = loss + REPLAY_WEIGHT * forgotten.sum(1).mean()
+                moved = equations.logit_distance(output.logits[len(new) :], factorys_logits, sizes)
+                loss = loss + (REPLAY_WEIGHT * forgotten + LOGIT_WEIGHT * moved).sum(1).mean()
             return loss
 
         trainer = Trainer(tip, PEAK_RATE if self.replay else RATE_WITHOUT_REPLAY, WEIGHT_DECAY)
