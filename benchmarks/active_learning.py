@@ -44,9 +44,9 @@ class Experiment:
         labelled = Labelled(self.cached(examples), label_matrix(examples, network.schema))
         return float(np.mean(list(validate(network, labelled).values())))
 
-    def tuned(self, inputs: Inputs, picks: list[Example], seed: int, epochs: int) -> tuple[SceneNet, Learned]:
-        network = copy.deepcopy(self.foundation)
-        settings = TrainSettings(seed=seed, refine=RefineSettings(epochs=epochs))
+    def tuned(self, start: SceneNet, inputs: Inputs, picks: list[Example], seed: int) -> tuple[SceneNet, Learned]:
+        network = copy.deepcopy(start)
+        settings = TrainSettings(seed=seed, refine=RefineSettings(epochs=EPOCHS))
         losses = fine_tune(network, Labelled(inputs, label_matrix(picks, network.schema)), settings)
         return network, Learned(inputs, losses)
 
@@ -58,9 +58,15 @@ class Experiment:
             rows = set(select(selector, network, *inputs, learned, BUDGET, 10 * seed + number).tolist())
             picks += [example for row, example in enumerate(pool) if row in rows]
             pool = [example for row, example in enumerate(pool) if row not in rows]
-            network, learned = self.tuned(self.cached(picks), picks, seed, EPOCHS)
+            network, learned = self.tuned(network, self.cached(picks), picks, seed)  # equation 27
             test.append(self.accuracy(network, self.test))
-        return {"test": test, "validation": self.accuracy(network, self.val)}
+        afresh, _ = self.tuned(self.foundation, self.cached(picks), picks, seed)
+        return {
+            "test": test,
+            "validation": self.accuracy(network, self.val),
+            "validation, trained afresh": self.accuracy(afresh, self.val),
+            "nights": float(np.mean([example.labels.get("time_of_day") == "night" for example in picks])),
+        }
 
 
 def selectors(experiment: Experiment, seed: int) -> None:
@@ -79,7 +85,7 @@ def round_speed(experiment: Experiment) -> None:
         picks = [
             pool[row] for row in select("cal", experiment.foundation, inputs(pool), inputs(targets), nothing, BUDGET, 0)
         ]
-        network, _ = experiment.tuned(inputs(picks), picks, 0, EPOCHS)
+        network, _ = experiment.tuned(experiment.foundation, inputs(picks), picks, 0)
         seconds = time.process_time() - started
         rig.record(
             "refine_round", name, {"seconds": seconds, "accuracy": experiment.accuracy(network, experiment.test)}

@@ -49,7 +49,7 @@ def compare(data: Path) -> None:
     cached, train = Cached(network), split(data, "dawn", "train")
     train = [train[row] for row in np.random.default_rng(0).permutation(len(train))[:IMAGES]]
     tests = {"dawn": split(data, "dawn", "test"), "bdd100k": split(data, "bdd100k", "test")[::2]}
-    features, frames = cached(train), ImageFiles([example.path for example in train], 224)
+    features, frames = cached(train)[:2], ImageFiles([example.path for example in train], 224)
     started = time.perf_counter()
     tip = LflTrainer(network.tip, *features).learn(0.3, EPOCHS)
     took = time.perf_counter() - started

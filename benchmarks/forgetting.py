@@ -1,5 +1,6 @@
 """The LFL paper's experiment: learn a second data set in four ways, and score both. Also calibrates the probe limit."""
 
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,6 @@ from vehicle import FACTORY_IMAGES, Cached, bdd_model, bdd_train, other_camera, 
 
 from roadscene.data.examples import Example
 from roadscene.data.splits import hold_out
-from roadscene.models import manifest as files
 from roadscene.models.backbone import new_network
 from roadscene.models.checkpoint import load_network, load_probes
 from roadscene.models.features import PackedFeatures
@@ -18,10 +18,11 @@ from roadscene.models.manifest import ModelFolder
 from roadscene.models.network import SceneNet, Tip
 from roadscene.models.schema import Schema
 from roadscene.runtime.settings import UpdateSettings
-from roadscene.runtime.updates.worker import HELD_OUT_SHARE
+from roadscene.runtime.updates.division import HELD_OUT_SHARE
+from roadscene.train.adaptation.factory import FactoryKnowledge
 from roadscene.train.adaptation.gate import probe_shift
 from roadscene.train.adaptation.lfl import LflTrainer
-from roadscene.train.adaptation.search import FactoryKnowledge, UpdateData, calibrated_predictions, search
+from roadscene.train.adaptation.search import Progress, UpdateData, calibrated_predictions, search
 from roadscene.train.inputs import InMemory
 from roadscene.train.job import Labelled
 from roadscene.train.multitask import fine_tune
@@ -35,7 +36,7 @@ METHODS = ("before", "fine-tuning", "paper's LFL", "ours", "joint")
 def from_imagenet(schema: Schema, examples: list[Example], seed: int) -> SceneNet:
     torch.manual_seed(seed)
     network = new_network(rig.SWIN_T, schema, projector_width=256)
-    features, labels = Cached(network)(examples)
+    features, labels, _ = Cached(network)(examples)
     fine_tune(network, Labelled(InMemory(features), labels), TrainSettings(seed=seed, refine=RefineSettings(EPOCHS)))
     return network
 
@@ -50,13 +51,15 @@ def compare(name: str, first: SceneNet, sets: dict[str, list[Example]]) -> None:
 
     def learned(method: str, seed: int) -> tuple[Tip, str]:
         if method == "ours":
-            verdict, tip = search(knowledge, first.tip, UpdateData(train, new, cached([])), UpdateSettings(), seed)
+            with tempfile.TemporaryDirectory() as folder:
+                given = UpdateData(train, new, cached([])), UpdateSettings(), Progress(Path(folder))
+                verdict, tip = search(knowledge, first.tip, *given, seed=seed)
             return tip or first.tip, f"{verdict.outcome}: {verdict.reason}"
         if method == "joint":
             return from_imagenet(first.schema, sets["old"] + sets["new"], seed).tip, ""
         if method == "before":
             return first.tip, ""
-        return LflTrainer(first.tip, *cached(sets["new"])).learn(float(method == "paper's LFL"), EPOCHS, seed), ""
+        return LflTrainer(first.tip, *cached(sets["new"])[:2]).learn(float(method == "paper's LFL"), EPOCHS, seed), ""
 
     for seed in range(SEEDS):
         for method in METHODS[bool(seed) :]:
@@ -93,7 +96,7 @@ def bdd(data: Path) -> None:
 
 def probe_limit(data: Path) -> None:
     """The starter's shift on its probes, beside the real loss on BDD100K's validation split."""
-    starter, val, fresh = ModelFolder(files.STARTER), split(data, "bdd100k", "val"), bdd_train(data)[-160:]
+    starter, val, fresh = ModelFolder.named("starter"), split(data, "bdd100k", "val"), bdd_train(data)[-160:]
     network = load_network(starter)
     cached, knowledge = Cached(network), FactoryKnowledge(network.tip, load_probes(starter), None)
     lessons = {name: other_camera(fresh, name) for name in ("warm", "monochrome")}
@@ -102,7 +105,7 @@ def probe_limit(data: Path) -> None:
     lessons["a fifth shuffled"] = [*shuffled(fresh[:32]), *fresh[32:]]
     before = cached.accuracy(network.tip, val)
     for name, examples in lessons.items():
-        trainer = LflTrainer(network.tip, *cached(examples))
+        trainer = LflTrainer(network.tip, *cached(examples)[:2])
         for strength in UpdateSettings().strengths[1:]:
             tip = trainer.learn(strength, EPOCHS)
             probs, after = (

@@ -20,6 +20,7 @@ from roadscene.data.videos import video_frames
 from roadscene.engines.choice import open_backend
 from roadscene.engines.timing import Latency, time_model, timed
 from roadscene.export.on_demand import ready
+from roadscene.models.familiarity import Recognition
 from roadscene.models.manifest import ModelFolder
 from roadscene.runtime.client import Control
 from roadscene.runtime.client.connection import connect
@@ -77,7 +78,9 @@ def camera_away(_: Path) -> None:
 def serve_without_model(subscribers: int, endpoint: str, images: bench.Images) -> None:
     bundle = ready(ModelFolder.named("starter"))
     features, classes = np.ones((1, *bundle.architecture.feature_shape), np.float32), sum(bundle.schema.sizes)
-    LiveModel.__call__ = lambda *_: Inference("none", np.full((1, classes), 0.5, np.float32), lambda: features)
+    LiveModel.__call__ = lambda *_: Inference(
+        "none", np.full((1, classes), 0.5, np.float32), [Recognition(True, True)], lambda: features
+    )
     others = [connect(zmq.SUB, endpoint) for _ in range(subscribers - 1)]
     for socket in others:
         socket.subscribe("frame/")
@@ -96,7 +99,7 @@ def offline(data: Path) -> None:
     bundle, video = ready(ModelFolder.named("starter")), rig.WORK / "long.mp4"
     if not video.exists():
         writer = cv2.VideoWriter(str(video), cv2.VideoWriter.fourcc(*"mp4v"), 25, (960, 540))
-        for image, _ in (frame for _ in range(14) for frame in video_frames(data / CLIP)):
+        for image in (frame.image() for _ in range(14) for frame in video_frames(data / CLIP, print)):
             writer.write(image)
         writer.release()
     images = [data / name for name in ("bdd100k", "dawn", "rtk", "kitti", "rtk")]
@@ -137,7 +140,7 @@ def input_pipeline(data: Path) -> None:
     for name, size in (("720p", (1280, 720)), ("224 high", (398, 224))):
         cv2.imwrite(
             str(path := rig.WORK / "loaded.jpg"),
-            cv2.resize(next(video_frames(data / "videos/highway_720p.mp4"))[0], size),
+            cv2.resize(next(video_frames(data / "videos/highway_720p.mp4", print)).image(), size),
         )
         cv2.setNumThreads(1)
         frames = ImageFiles([path], 224, augment=True)

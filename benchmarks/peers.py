@@ -1,9 +1,10 @@
 """What a team would use without roadscene: the same trained Swin-B in each common runtime, behind an ordinary loop.
 
 Each gets what its makers advise: 16 bits or INT8 where that is faster, and on a GPU a CUDA graph and pinned input.
-The GPU branches have never run.
+The GPU branches of ONNX Runtime and TensorRT have never run.
 """
 
+import importlib.util
 import os
 import random
 import time
@@ -77,9 +78,9 @@ def stock_onnx(bundle: Path, batch: int) -> Path:
 def in_torch(bundle: Path, _data: Path | None, batch: int, mode: str) -> Model:
     dtype = torch.float16 if ON_GPU else machine.half_precision() or torch.float32
     model: Any = StockModel(bundle).eval().requires_grad_(False).to(machine.device(), dtype)
-    if mode == "compiled":
+    if mode != "eager":
         torch._inductor.config.freezing = True
-        model = torch.compile(model, mode="max-autotune-no-cudagraphs" if ON_GPU else None)
+        model = torch.compile(model, mode="max-autotune-no-cudagraphs" if mode == "tuned" else None)
     if ON_GPU:
         return in_cuda_graph(model, batch)
     return torch.no_grad()(lambda pixels: model(torch.from_numpy(pixels).to(dtype)).float().numpy())
@@ -180,12 +181,18 @@ def in_tensorrt(bundle: Path, _data: Path | None, batch: int) -> Model:
 def peers() -> dict[str, Callable[[Path, Path | None, int], Model]]:
     """By name, which ends with the precision."""
     if ON_GPU:
-        return {
+        import onnxruntime
+
+        found = {
             "timm in a CUDA graph (fp16)": partial(in_torch, mode="eager"),
             "timm, torch.compile (fp16)": partial(in_torch, mode="compiled"),
-            "stock ONNX, ONNX Runtime (fp16)": in_onnx_runtime,
-            "stock ONNX, TensorRT (fp16)": in_tensorrt,
+            "timm, torch.compile with max-autotune (fp16)": partial(in_torch, mode="tuned"),
         }
+        if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+            found["stock ONNX, ONNX Runtime (fp16)"] = in_onnx_runtime
+        if importlib.util.find_spec("tensorrt"):
+            found["stock ONNX, TensorRT (fp16)"] = in_tensorrt
+        return found
     floats = "bf16" if machine.half_precision() else "fp32"
     found = {
         f"timm, torch.compile ({floats})": partial(in_torch, mode="compiled"),

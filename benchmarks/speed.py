@@ -32,12 +32,14 @@ from roadscene.data.metrics import accuracies
 from roadscene.engines.backend import GPU_NAMES, NAMES
 from roadscene.engines.timing import Latency, runnable, timed
 from roadscene.export.bundle import write_bundle
+from roadscene.models import manifest as files
 from roadscene.models.backbone import new_network
-from roadscene.models.checkpoint import save_checkpoint
+from roadscene.models.checkpoint import Extras, save_checkpoint
 from roadscene.models.manifest import ModelFolder
 from roadscene.models.prepare import prepare
 from roadscene.models.schema import Schema
 from roadscene.runtime.diagnostics.bench import serve_daemon, stopwatch
+from roadscene.train import familiar
 from roadscene.train.settings import TrainSettings
 
 ROUNDS, FRAMES = 12, 100 if peers.ON_GPU else 8
@@ -55,7 +57,10 @@ def swin_b(data: Path | None) -> ModelFolder:
     torch.manual_seed(0)
     network = new_network(rig.SWIN_B, Schema.of(load_settings(TrainSettings, DSI).schema), pretrained=False)
     probes = np.zeros((0, *network.architecture.feature_shape), np.float32)
-    return write_bundle(save_checkpoint(network, probes, rig.WORK / "swin-b"), out)
+    pooled = np.random.default_rng(0).normal(size=(200, probes.shape[2])).astype(np.float32)
+    familiarity = familiar.fit(pooled[:150], pooled[150:])  # so that its cost is timed too
+    extras = Extras(contents={files.FAMILIARITY: familiarity.as_file()})
+    return write_bundle(save_checkpoint(network, probes, rig.WORK / "swin-b", extras), out)
 
 
 def unqualified(bundle: ModelFolder) -> ModelFolder:
@@ -100,7 +105,8 @@ def accuracy(data: Path | None) -> None:
 
 def side_by_side(data: Path | None) -> None:
     bundle, ours, frame = swin_b(data), our_rows(data), prepare(rendered_drive.render(1), 224)[None]
-    peers.stock_onnx(bundle.path, 1)
+    if any(name.startswith("stock ONNX") for name in peer_names(data)):
+        peers.stock_onnx(bundle.path, 1)
     model_ms = multiprocessing.get_context("spawn").Value("d")
     servers = {name: partial(serve_daemon, str(model.path), backend, 1) for name, (model, backend, _) in ours.items()}
     servers |= {name: partial(peers.serve, name, bundle.path, data, model_ms) for name in peer_names(data)}

@@ -11,6 +11,7 @@ from kaa import ATTRIBUTES as BDD
 from matplotlib.figure import Figure
 
 from roadscene.engines.backend import MAX_INT8_LOSS
+from roadscene.models.manifest import STARTERS
 
 DOCS = rig.HERE.parent / "docs"
 PAIRS = ("RTK then KITTI", "BDD100K then DAWN")
@@ -45,17 +46,33 @@ def save(figure: Figure, name: str) -> None:
 
 @table
 def kaa() -> Rows:
-    names = {"kaa": "KAA, frozen trunk, 10 cycles", "one model per task": "One model per task, frozen trunk"}
-    names |= {
-        f"whole backbone, distillation {d}": f"KAA on a subset, whole backbone, distillation: {d}"
-        for d in ("all", "none")
+    names = {"four tasks, averaged teacher": "KAA", "one model per task": "One model per task"}
+    return accuracies("kaa", names, (*BDD, "road_surface"))
+
+
+@table
+def distillation() -> Rows:
+    names = {
+        "whole backbone, distillation all, averaged teacher": "Distillation, and the averaged teacher",
+        "whole backbone, distillation none, averaged teacher": "The averaged teacher alone",
+        "whole backbone, distillation none, student": "Neither",
     }
     return accuracies("kaa", names, (*BDD, "road_surface"))
 
 
 @table
+def weather_gap() -> Rows:
+    yield ["KAA on", "Model", "Weather", "On its own training images"]
+    for tasks in ("four tasks", "weather alone"):
+        for role in ("averaged teacher", "student"):
+            found = rig.results("kaa")[f"{tasks}, {role}"]
+            yield [tasks, role, *points(found["weather"], found["weather, on its training images"])]
+
+
+@table
 def stages() -> Rows:
-    return accuracies("kaa", {"imagenet baseline": "ImageNet", "kaa": "After KAA", "kaa then cal": "After CAL"}, BDD)
+    names = {"imagenet baseline": "ImageNet", "four tasks, averaged teacher": "After KAA", "kaa then cal": "After CAL"}
+    return accuracies("kaa", names, BDD)
 
 
 @table
@@ -68,15 +85,15 @@ def bdd_score() -> Rows:
 def selectors() -> Rows:
     results, figure = rig.results("active_learning"), Figure((6.4, 3.6), layout="constrained")
     plot = figure.subplots()
-    yield ["Selector", *(f"{60 * n} labelled" for n in range(1, 6)), "Validation, at 300"]
+    yield ["Selector", *(f"{60 * n} labelled" for n in range(1, 6)), "Nights among the picks"]
+    yield ["None: the foundation", *points(*[results["foundation"]] * 5), ""]
     for name in SELECTORS:
-        runs = [results[f"{name} {seed}"] for seed in range(3)]
+        runs = [run for key, run in results.items() if key.startswith(f"{name} ")]
         rounds = [list(column) for column in zip(*(run["test"] for run in runs))]
-        plot.errorbar(
-            range(60, 301, 60), [100 * mean(r) for r in rounds], [100 * stdev(r) for r in rounds], label=name, capsize=3
-        )
-        yield [f"`{name}`", *map(spread, rounds), spread([run["validation"] for run in runs])]
-    plot.axhline(100 * results["foundation"], color="grey", linestyle=":", label="before")
+        errors = [100 * stdev(scores) for scores in rounds] if len(runs) > 1 else None
+        plot.errorbar(range(60, 301, 60), [100 * mean(scores) for scores in rounds], errors, label=name, capsize=3)
+        yield [f"`{name}`", *map(spread, rounds), f"{mean(run['nights'] for run in runs):.0%}"]
+    plot.axhline(100 * results["foundation"], color="grey", linestyle=":", label="foundation")
     plot.set(xlabel="images labelled", ylabel="mean test accuracy (%)", xticks=range(60, 301, 60))
     figure.legend(loc="outside right center", frameon=False)
     save(figure, "selectors.png")
@@ -99,25 +116,93 @@ def selection_scale() -> Rows:
 
 
 @table
-def starter() -> Rows:
-    yield ["Test split", "Attribute", "Images", "Accuracy", "Calibration error", "Recall by class"]
-    for data in ("bdd100k", "dawn"):
-        for name, s in rig.results("starter")[data]["attributes"].items():
-            recall = ", ".join(f"{label} {100 * value:.0f}" for label, value in s["recall"].items())
-            yield [data, name, s["count"], *points(s["accuracy"], s["calibration_error"]), recall]
+def starters() -> Rows:
+    models = {name: rig.results(name) for name in STARTERS}
+    yield ["Attribute", "Images", *(f"`{name}`: {what}" for name in models for what in ("accuracy", "mean recall"))]
+    for attribute, first in models["starter"]["test"].items():
+        cells = []
+        for results in models.values():
+            found, note = results["test"][attribute], " (left out)" * (attribute in results["left out"])
+            accuracy, recall = points(found["accuracy"], mean(found["recall"].values()))
+            cells += [accuracy, recall + note]
+        yield [attribute, first["count"], *cells]
+
+
+@table
+def starter_classes() -> Rows:
+    results = rig.results("starter")
+    rows = {name: found for name, found in results["test"].items() if name not in results["left out"]}
+    yield ["Attribute", "Each class, with its recall", "Calibration error"]
+    for name, found in (rows | {"weather, on DAWN": results["dawn"]["weather"]}).items():
+        recall = ", ".join(f"`{label}` {100 * value:.0f}" for label, value in found["recall"].items())
+        yield [name, recall, *points(found["calibration_error"])]
+
+
+@table
+def false_alarms() -> Rows:
+    yield ["Taken for", *(f"`{name}` {light}" for name in STARTERS for light in ("by day", "at night"))]
+    for label in ("tunnel", "unpaved", "wet"):
+        yield [label, *points(*(s for name in STARTERS for s in rig.results(name)["false alarms"][label].values()))]
+
+
+@table
+def teaching() -> Rows:
+    yield ["Attribute", "Seconds", "Accuracy", "Recall by class", "The starter's accuracy, before and after"]
+    for name, found in rig.results("teaching").items():
+        recall = ", ".join(f"{label} {100 * value:.0f}" for label, value in found["recall"].items())
+        kept = ", ".join(f"{attribute} {' to '.join(points(*pair))}" for attribute, pair in found["kept"].items())
+        yield [name, f"{found['seconds']:.0f}", *points(found["accuracy"]), recall, kept]
 
 
 @table
 def updates() -> Rows:
-    yield ["Labels", "Outcome", "New data", *BDD]
+    """A rejected update has no result."""
+    yield ["Labels", "Outcome", "New data", *(f"{name}: {what}" for name in BDD for what in ("accuracy", "F1"))]
     for name, result in rig.results("updates").items():
-        before, after = result["before"], result.get("after")
+        cells = [""] * (1 + 2 * len(BDD))
+        if "after" in result:
+            both = result["before"], result["after"]
+            (new,) = result["before"].keys() - {"bdd100k"}
+            pairs = [[mean(accuracy for accuracy, _ in scores[new].values()) for scores in both]]
+            pairs += [[scores["bdd100k"][attribute][index] for scores in both] for attribute in BDD for index in (0, 1)]
+            cells = [" to ".join(points(*pair)) for pair in pairs]
+        yield [name, "set aside" if result["set_aside"] else result["outcome"], *cells]
 
-        def moved(pick: Callable[[dict], float], before: dict = before, after: dict | None = after) -> str:
-            return " to ".join(points(*(pick(scores) for scores in (before, after) if scores)))
 
-        new = [moved(lambda s, test=test: mean(s[test].values())) for test in before if test != "bdd100k"]
-        yield [name, result["outcome"], *(new or [""]), *(moved(lambda s, a=a: s["bdd100k"][a]) for a in BDD)]
+@table
+def alignment() -> Rows:
+    yield ["Camera", "Before", "After", "Share of the loss won back"]
+    found = {name: result for name, result in rig.results("alignment").items() if name.startswith("camera: ")}
+    usual = found["camera: usual"]["before"]
+    for name, result in found.items():
+        loss, gain = usual - result["before"], result["after"] - result["before"]
+        yield [
+            name.removeprefix("camera: "),
+            *points(result["before"], result["after"]),
+            f"{gain / loss:.0%}" if loss else "",
+        ]
+
+
+@table
+def familiarity() -> Rows:
+    yield ["Pictures", "Frames", "Valid", "Familiar"]
+    for name, found in rig.results("familiarity").items():
+        if name.startswith(("road: ", "other: ")):
+            yield [name, found["frames"], *points(found["valid"], found["familiar"])]
+
+
+@table
+def indexing() -> Rows:
+    found = rig.results("indexing")
+    yield ["An hour of 1080p30", "Seconds", "Times as fast as real time"]
+    for name in ("roadscene", "ffmpeg and timm"):
+        yield [name, f"{found[name]['seconds']:.0f}", f"{3600 / found[name]['seconds']:.0f}"]
+
+
+@table
+def ros_node() -> Rows:
+    yield ["Encoding", "The node, ms", "rclpy's own conversion, ms"]
+    yield from ([n, f"{r['node_ms']:.2f}", f"{r['rclpy_ms']:.2f}"] for n, r in rig.results("ros_node").items())
 
 
 @table
@@ -138,23 +223,6 @@ def forgetting() -> Rows:
                 plot.grid(axis="x", alpha=0.3)
     figure.legend(handles=figure.axes[0].lines[:2], loc="outside lower center", ncols=2, frameon=False)
     save(figure, "forgetting.png")
-
-
-@table
-def twenty_updates() -> Rows:
-    (first, *rest), figure = rig.results("twenty_updates").values(), Figure((8, 3.6), layout="constrained")
-    plot = figure.subplots()
-    yield ["Attribute", "Factory", "Lowest", "After the last"]
-    for name in BDD:
-        scores = [result["test"][name] for result in (first, *rest)]
-        plot.plot([100 * (score - scores[0]) for score in scores], marker=".", label=name)
-        yield [name, *points(scores[0], min(scores), scores[-1])]
-    plot.axhline(-2, color="red", linestyle=":", label="the bound")
-    names = [f"{'* ' * (result['outcome'] == 'promoted')}{result['data']}" for result in rest]
-    plot.set_xticks(range(len(rest) + 1), ["factory", *names], rotation=60, ha="right", fontsize="small")
-    plot.set(ylabel="points against the factory model", xlabel="each update's data (* promoted)")
-    figure.legend(loc="outside right center", frameon=False)
-    save(figure, "twenty-updates.png")
 
 
 @table

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -65,8 +66,34 @@ def latency(data: Path) -> None:
         record("swap", msgspec.to_builtins(Latency.of(swaps_ms)))
 
 
+def crowded(data: Path) -> None:
+    """One candidate on 200 imported frames: with no daemon, and then while four cameras fill the processor."""
+    lesson = rig.table("timed", other_camera(bdd_train(data)[:200], "monochrome"))
+    (config := rig.WORK / "one-candidate.toml").write_text("update.strengths = [0.1]\nupdate.align = false\n")
+    clip = data / "videos/highway_540p.mp4"
+    with running("starter", clip, "--config", config) as (vehicle, daemon):
+        daemon.terminate()
+        daemon.wait()
+        alone = vehicle.learn(lesson)
+    with running("starter", clip, "--config", config, *["--source", clip] * 3) as (vehicle, _):
+
+        def rate_during(action: Callable[[], object]) -> float:
+            with Subscriber(vehicle.endpoint, ["weather"]) as subscriber:
+                (thread := threading.Thread(target=action)).start()
+                started, frames = time.monotonic(), 0
+                while thread.is_alive():
+                    frames += bool(subscriber.receive(0.1))
+                return frames / (time.monotonic() - started)
+
+        rig.roadscene("buffer", "import", lesson, "--state", vehicle.state)
+        outcomes, before = [], rate_during(lambda: time.sleep(8))
+        during = rate_during(lambda: outcomes.append(Control(vehicle.state).update()))
+    figures = {"alone_s": alone["seconds"], "crowded_s": outcomes[0].seconds, "rate": before, "rate meanwhile": during}
+    record("four cameras", figures | {"candidates": [len(alone["trials"]), len(outcomes[0].trials)]})
+
+
 PARTS = {"500": lambda data: whole_update(data, 500), "5000": lambda data: whole_update(data, 5000)}
-PARTS |= {"latency": latency}
+PARTS |= {"latency": latency, "crowded": crowded}
 
 if __name__ == "__main__":
     args = rig.arguments(__doc__, PARTS)

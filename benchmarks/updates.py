@@ -2,7 +2,9 @@
 
 import random
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from statistics import mean
 
 import rig
 from msgspec.structs import replace
@@ -15,17 +17,22 @@ from vehicle import (
     bdd_model,
     bdd_train,
     other_camera,
+    retention_table,
     running,
     split,
 )
 
 from roadscene.data.examples import Example
+from roadscene.data.images import read_image, to_png
 from roadscene.models.checkpoint import load_network
 from roadscene.models.manifest import ModelFolder
-from roadscene.runtime.client import Control
+from roadscene.models.network import Tip
+from roadscene.models.prepare import prepare
+from roadscene.runtime.buffer.frames import NewFrame
+from roadscene.runtime.state import State
 
 BATCH = 100
-SUMMARY = ("outcome", "reason", "strength")
+WRONG = ("stuck sensor", "shuffled")
 
 
 def parked_camera(data: Path) -> list[object]:
@@ -58,43 +65,82 @@ def changing_data(data: Path) -> Iterator[tuple[str, list[Example]]]:
         yield kind, {"stuck sensor": stuck, "shuffled": shuffled}.get(kind, list)(batch)
 
 
-def twenty(data: Path) -> None:
-    cached, test = Cached(load_network(ModelFolder(bdd_model(data)))), split(data, "bdd100k", "test")
-    with running(bdd_bundle(data), *parked_camera(data)) as (vehicle, _):
-        rig.record("twenty_updates", "00", {"test": (scores := cached.accuracy(vehicle.tip(), test))})
-        unlearned = 0
-        for number, (kind, batch) in enumerate(changing_data(data), 1):
-            unlearned += len(batch)
-            outcome = vehicle.learn(rig.table("twenty", batch))
-            print(outcome)
-            if outcome["outcome"] == "promoted":
-                scores, unlearned = cached.accuracy(vehicle.tip(), test), 0
-            elif kind in ("stuck sensor", "shuffled"):
-                withdraw_last(vehicle, unlearned)
-                unlearned = 0
-            summary = {key: outcome[key] for key in SUMMARY}
-            rig.record("twenty_updates", f"{number:02}", {"data": kind, "test": scores} | summary)
+def twenty(data: Path, at_once: bool = False) -> None:
+    """Nobody withdraws anything. `at_once` gives all the good labels in one update, for comparison."""
+    cached, batches = Cached(load_network(ModelFolder(bdd_model(data)))), list(changing_data(data))
+    old = split(data, "bdd100k", "test")
+    new = {name: other_camera(old[index :: len(CAMERAS)], name) for index, name in enumerate(CAMERAS)}
+    new["dawn"] = split(data, "dawn", "test")
+
+    def scores(vehicle: Vehicle) -> dict[str, object]:
+        tip = vehicle.tip()
+        gains = [mean(cached.accuracy(tip, examples).values()) for examples in new.values()]
+        return {"new": mean(gains), "old": accuracy_and_f1(cached, tip, old)}
+
+    with stopped(bdd_bundle(data), data) as vehicle:
+        if at_once:
+            good = [example for kind, batch in batches if kind not in WRONG for example in batch]
+            outcome = vehicle.learn(rig.table("all-good", good))
+            rig.record("twenty_updates", "at once", scores(vehicle) | summary(outcome))
+            return
+        rig.record("twenty_updates", "00", latest := scores(vehicle))
+        for number, (kind, batch) in enumerate(batches, 1):
+            outcome = vehicle.learn(rig.table(f"{number}-{kind.replace(' ', '-')}", batch))
+            latest = scores(vehicle) if outcome["outcome"] == "promoted" else latest
+            rig.record("twenty_updates", f"{number:02}", {"data": kind} | latest | summary(outcome))
 
 
-def withdraw_last(vehicle: Vehicle, count: int) -> None:
-    """As an operator would, on reading why the update was rejected."""
-    for record in vehicle.command("buffer", "labels")[-count:]:
-        Control(vehicle.state).withdraw(record["id"])
+def at_once(data: Path) -> None:
+    twenty(data, at_once=True)
+
+
+def summary(outcome: dict) -> dict[str, object]:
+    set_aside = [entry["source"] for entry in outcome["set_aside"]]
+    return {key: outcome[key] for key in ("outcome", "reason", "strength", "seconds")} | {"set_aside": set_aside}
+
+
+def accuracy_and_f1(cached: Cached, tip: Tip, examples: list[Example]) -> dict[str, list[float]]:
+    return {name: [found.accuracy, found.macro_f1] for name, found in cached.scores(tip, examples).items()}
+
+
+@contextmanager
+def stopped(model: object, data: Path) -> Iterator[Vehicle]:
+    """A state folder that a daemon has made and left."""
+    with running(model, *parked_camera(data)) as (vehicle, daemon):
+        daemon.terminate()
+        daemon.wait()
+        yield vehicle
 
 
 def one_lesson(data: Path, name: str, model: object, examples: list[Example], tests: dict[str, list[Example]]) -> None:
+    with stopped(model, data) as vehicle:
+        record_lesson(name, model, vehicle, vehicle.learn(rig.table(name, examples)), tests)
+
+
+def record_lesson(name: str, model: object, vehicle: Vehicle, outcome: dict, tests: dict[str, list[Example]]) -> None:
     network = load_network(ModelFolder.named(str(model)))
-    with running(model, *parked_camera(data)) as (vehicle, _):
-        outcome = vehicle.learn(rig.table(name, examples))
-        print(outcome)
-        tips = {"before": network.tip} | ({"after": vehicle.tip()} if outcome["outcome"] == "promoted" else {})
-    scores = {when: {t: Cached(network).accuracy(tip, test) for t, test in tests.items()} for when, tip in tips.items()}
-    rig.record("updates", name, scores | {key: outcome[key] for key in SUMMARY})
+    tips = {"before": network.tip} | ({"after": vehicle.tip()} if outcome["outcome"] == "promoted" else {})
+    cached = Cached(network)
+    scores = {when: {t: accuracy_and_f1(cached, tip, test) for t, test in tests.items()} for when, tip in tips.items()}
+    rig.record("updates", name, scores | summary(outcome))
+
+
+def teacher(data: Path) -> None:
+    """DAWN's training split is put in the buffer as a camera's frames, each a stretch, and nobody labels anything."""
+    bundle = rig.made("factory-teacher", "export", bdd_bundle(data), "--retention", retention_table(data), "--teacher")
+    with stopped(bundle, data) as vehicle:
+        buffer, storms = State(vehicle.state).buffer(), split(data, "dawn", "train")
+        frames = [NewFrame(e.group, to_png(prepare(read_image(e.path), 224)), 0, camera="front") for e in storms]
+        buffer.db.write(lambda: [buffer.frames.add(frame) for frame in frames])
+        outcome = vehicle.command("update")
+        tests = {name: split(data, name, "test") for name in ("dawn", "bdd100k")}
+        record_lesson("dawn, from the teacher", bundle, vehicle, outcome, tests)
 
 
 def dawn(data: Path) -> None:
     tests = {name: split(data, name, "test") for name in ("dawn", "bdd100k")}
     one_lesson(data, "dawn", bdd_bundle(data), split(data, "dawn", "train"), tests)
+    one_lesson(data, "dawn, only probes", bdd_model(data), split(data, "dawn", "train"), tests)
 
 
 def wrong(data: Path) -> None:
@@ -110,7 +156,7 @@ def new_camera(data: Path) -> None:
     one_lesson(data, "new camera, starter", "starter", other_camera(bdd_train(data)[:300], "monochrome"), tests)
 
 
-PARTS = {part.__name__: part for part in (dawn, twenty, wrong, new_camera)}
+PARTS = {part.__name__: part for part in (dawn, teacher, twenty, at_once, wrong, new_camera)}
 
 if __name__ == "__main__":
     args = rig.arguments(__doc__, PARTS)

@@ -22,7 +22,7 @@ from roadscene.models.checkpoint import load_tip
 from roadscene.models.network import SceneNet, Tip
 from roadscene.runtime.client import Subscriber
 from roadscene.runtime.state import State
-from roadscene.train.adaptation.search import LabelledFeatures
+from roadscene.train.adaptation.factory import LabelledFeatures
 from roadscene.train.inputs import FeatureCache, InMemory
 from roadscene.train.loop import predict
 
@@ -54,8 +54,11 @@ def bdd_model(data: Path) -> Path:
 
 def bdd_bundle(data: Path) -> Path:
     """With BDD100K's validation split as its retention set."""
-    retention = rig.table("retention", split(data, "bdd100k", "val"))
-    return rig.made("factory-bundle", "export", bdd_model(data), "--retention", retention)
+    return rig.made("factory-bundle", "export", bdd_model(data), "--retention", retention_table(data))
+
+
+def retention_table(data: Path) -> Path:
+    return rig.table("retention", split(data, "bdd100k", "val"))
 
 
 def other_camera(examples: list[Example], name: str) -> list[Example]:
@@ -76,11 +79,13 @@ class Cached:
     def __call__(self, examples: list[Example]) -> LabelledFeatures:
         inputs = self.cache([example.path for example in examples])
         return LabelledFeatures(
-            [inputs.load(row, None) for row in range(len(inputs))], label_matrix(examples, self.schema)
+            [inputs.load(row, None) for row in range(len(inputs))],
+            label_matrix(examples, self.schema),
+            tuple(e.group for e in examples),
         )
 
     def scores(self, tip: Tip, examples: list[Example]) -> dict[str, Scores]:
-        features, labels = self(examples)
+        features, labels, _ = self(examples)
         return score(self.schema, tip.probabilities(predict(tip, InMemory(features)).logits).numpy(), labels)
 
     def accuracy(self, tip: Tip, examples: list[Example]) -> dict[str, float]:
