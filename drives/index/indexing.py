@@ -23,7 +23,7 @@ from ...runtime.settings import seconds_in
 from ...train.settings import TeachSettings
 from ..classify import FIRST_CAMERA, open_classifier
 from .folder import FORMAT, IndexFolder, Record
-from .rows import RowMaker, Source
+from .rows import RowMaker, Source, printable
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def index(
                     for problem in problems:
                         complain(problem)
             finally:
-                _drop_outdated_parts(sources, folder)
+                _drop_outdated_rows(sources, folder)
                 folder.gather_stretches()
             return len(new)
     except LockedError:
@@ -123,15 +123,26 @@ def _source_key(source: Source) -> str:
     return fingerprint(bytes(first.parent if is_image(first) else first), is_image(first))[:16]
 
 
-def _drop_outdated_parts(sources: list[Source], folder: IndexFolder) -> None:
-    """Those of a file that has changed, once its new part is there. A file that has gone keeps its part."""
-    current: dict[str, set[str]] = defaultdict(set)
+def _drop_outdated_rows(sources: list[Source], folder: IndexFolder) -> None:
+    """Those of each file that is in a newer part. A file that has gone, or was not named this time, keeps its rows."""
+    current: set[str] = set()
+    indexed: dict[str, set[str]] = defaultdict(set)
     for source in sources:
-        current[_source_key(source)].add(part_name(source))
+        if (folder.path / (name := part_name(source))).exists():
+            current.add(name)
+            indexed[_source_key(source)].update(map(printable, source.files))
     for part in folder.parts():
-        names = current.get(part.name.split("-")[1])
-        if names and part.name not in names and any((folder.path / name).exists() for name in names):
-            remove(part)
+        key = part.name.split("-")[1]
+        if part.name in current or key not in indexed:
+            continue
+        paths = pq.read_table(part, columns=["path"])["path"].to_pylist()
+        is_kept = [path not in indexed[key] for path in paths]
+        if all(is_kept):
+            continue
+        if any(is_kept):  # under a new name, since the old one stands for all of its files
+            with atomic(folder.path / f"part-{key}-{fingerprint(part.name, is_kept)[:12]}.parquet") as partial:
+                pq.write_table(pq.read_table(part).filter(is_kept), partial)
+        remove(part)
 
 
 def _here(sources: list[Source], folder: IndexFolder, backend: str) -> Iterator[list[str]]:

@@ -98,7 +98,7 @@ class RowMaker:
                 familiar, is_road = found.recognitions[index]
                 probs = found.probs[index] if is_road and not is_covered(prepared[index]) else None
                 place = (
-                    _printable(file),
+                    printable(file),
                     frame.seconds,
                     self._length_s(file, frame),
                     _time(file, frame),
@@ -184,6 +184,6 @@ def _length_of_video_s(file: Path) -> float:
     return claimed_length(file)[1]
 
 
-def _printable(file: Path) -> str:
+def printable(file: Path) -> str:
     """Parquet's text is UTF-8, so any other byte of a name is written as an escape, which `outputs.py` undoes."""
     return bytes(file.resolve()).decode(errors="backslashreplace")

@@ -109,6 +109,15 @@ def test_a_second_run_does_only_what_is_new_or_has_changed(tmp_path, bundle):
     assert "another --every" in roadscene(*command, "--every", "2s", ok=False).stderr
 
 
+def test_images_of_one_folder_are_each_indexed_once_however_the_runs_divide_them(tmp_path, bundle):
+    for name in "abc":
+        cv2.imwrite(str(tmp_path / f"{name}.png"), picture("red"))
+    for names, so_far in (("a", "a"), ("b", "ab"), ("ab", "ab"), ("bc", "abc"), ("ab", "abc")):
+        images = [tmp_path / f"{name}.png" for name in names]
+        roadscene("index", *images, "--out", tmp_path / "index", "--model", bundle)
+        assert sorted(Path(line["path"]).stem for line in found(tmp_path / "index", "road=red")) == list(so_far)
+
+
 def test_with_the_teacher_a_sentence_finds_its_picture(tmp_path, bundle):
     (tmp_path / "photos").mkdir()
     for road in ("red", "green", "blue"):
