@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 TICK_S = 0.1
 STATUS_EVERY_S = 1.0
-REST_FOR_AN_UPDATE = 0.6  # of the time that the last frames took
+REST_FOR_AN_UPDATE = 0.15  # of the time that the last frames took
 LONGEST_REST_S = 0.3
 BACKEND_FAILED = Problem("backend_failed", "the model could not run; see the `backend` trouble")
 
