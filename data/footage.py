@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from ..core.errors import RoadsceneError
 from .images import files_in, is_image, read_image
 from .recordings.formats import is_bag_folder, is_recording
@@ -54,6 +56,19 @@ def frames_of(
     else:
         frames = video_frames(path, complain, every_s, from_s)
     return _spaced(frames, every_s) if every_s else frames
+
+
+def pictures_in(
+    files: Sequence[Path], complain: Complain, topics: Collection[str] = (), every_s: float = 0.0
+) -> Iterator[tuple[Path, TimedFrame, np.ndarray]]:
+    """Each frame of these files, decoded. What cannot be read goes to `complain`, and the rest goes on."""
+    for file in files:
+        try:
+            for frame in frames_of(file, complain, topics, every_s):
+                if (image := frame.image()) is not None:
+                    yield file, frame, image
+        except RoadsceneError as error:
+            complain(str(error))
 
 
 def tell_passed_over(files: Sequence[Path], why: str) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.errors import RoadsceneError
-from ..data.footage import frames_of
+from ..data.footage import pictures_in
 from ..data.images import is_image
 from ..data.recordings.formats import is_recording
 from ..data.timed_frame import Complain, TimedFrame
@@ -136,13 +136,8 @@ def classify(
         return Result(file, frame.camera or classifier.camera, *place, image if keep_images else None)
 
     def frames() -> Iterator[tuple[Result, np.ndarray]]:
-        for file in files:
-            try:
-                for frame in frames_of(file, complain, topics):
-                    if (image := frame.image()) is not None:
-                        yield unlabelled(file, frame, image), prepare(image, size)
-            except RoadsceneError as error:
-                complain(str(error))
+        for file, frame, image in pictures_in(files, complain, topics):
+            yield unlabelled(file, frame, image), prepare(image, size)
 
     for batch in read_ahead(frames()):
         results, prepared = zip(*batch)

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ...core.errors import RoadsceneError
-from ...data.footage import frames_of
+from ...data.footage import pictures_in
 from ...data.images import is_image
 from ...data.segments import time_in_name
 from ...data.timed_frame import EARLIEST_DATE_S, Complain, TimedFrame
@@ -81,13 +80,8 @@ class RowMaker:
         size = self.classifier.model.architecture.size
 
         def frames() -> Iterator[tuple[Path, TimedFrame, np.ndarray, np.ndarray | None]]:
-            for file in source.files:
-                try:
-                    for frame in frames_of(file, complain, self.record.topics, self.record.every_s):
-                        if (image := frame.image()) is not None:
-                            yield file, frame, prepare(image, size), image if self.record.teacher else None
-                except RoadsceneError as error:
-                    complain(str(error))
+            for file, frame, image in pictures_in(source.files, complain, self.record.topics, self.record.every_s):
+                yield file, frame, prepare(image, size), image if self.record.teacher else None
 
         for batch in read_ahead(frames()):
             files, timed, prepared, images = zip(*batch)
