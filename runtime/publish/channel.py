@@ -86,10 +86,11 @@ class Channel:
             familiar=familiar,
             attributes=readings,
         )
-        self.publisher.frame(frame, capture.note)
-        self._note_loss_or_return(capture)
+        # Before it is sent, so that `status` is never behind a message that its caller has already read.
         self._drops += max(capture.seq - self._seq - 1, 0)
         self._seq, self._fault, self._sent_ns = capture.seq, fault, time.monotonic_ns()
+        self.publisher.frame(frame, capture.note)
+        self._note_loss_or_return(capture)
         return frame
 
     def _note_loss_or_return(self, capture: Capture) -> None:
