@@ -10,6 +10,7 @@ from updates import shuffled, stuck
 from vehicle import FACTORY_IMAGES, Cached, bdd_model, bdd_train, other_camera, split
 
 from roadscene.data.examples import Example
+from roadscene.data.metrics import accuracies
 from roadscene.data.splits import hold_out
 from roadscene.models.backbone import new_network
 from roadscene.models.checkpoint import load_network, load_probes
@@ -22,7 +23,8 @@ from roadscene.runtime.updates.division import HELD_OUT_SHARE
 from roadscene.train.adaptation.factory import FactoryKnowledge
 from roadscene.train.adaptation.gate import probe_shift
 from roadscene.train.adaptation.lfl import LflTrainer
-from roadscene.train.adaptation.search import Progress, UpdateData, calibrated_predictions, search
+from roadscene.train.adaptation.search import Progress, UpdateData, search
+from roadscene.train.adaptation.summaries import probabilities, summarised
 from roadscene.train.inputs import InMemory
 from roadscene.train.job import Labelled
 from roadscene.train.multitask import fine_tune
@@ -103,21 +105,20 @@ def probe_limit(data: Path) -> None:
     lessons["half stuck"] = [*stuck(fresh[:80]), *fresh[80:]]
     lessons["a fifth stuck"] = [*stuck(fresh[:32]), *fresh[32:]]
     lessons["a fifth shuffled"] = [*shuffled(fresh[:32]), *fresh[32:]]
-    before = cached.accuracy(network.tip, val)
+    old, labels = summarised(network.tip, cached(val).features), cached(val).labels
+    before = accuracies(network.schema, probabilities(network.tip, old), labels)
     for name, examples in lessons.items():
-        trainer = LflTrainer(network.tip, *cached(examples)[:2])
-        for strength in UpdateSettings().strengths[1:]:
+        trainer = LflTrainer(network.tip, *cached(examples)[:2], knowledge.rehearsal)
+        for strength in UpdateSettings().strengths:
             tip = trainer.learn(strength, EPOCHS)
-            probs, after = (
-                calibrated_predictions(tip, knowledge, UpdateData(*[cached([])] * 3)).probes,
-                cached.accuracy(tip, val),
-            )
+            probs, after = probabilities(tip, knowledge.probes), accuracies(tip.schema, probabilities(tip, old), labels)
             points = {
                 attribute: [
-                    probe_shift(knowledge.probe_probs[:, own], probs[:, own]),
+                    probe_shift(knowledge.probe_probs.probs[:, own], probs[:, own]),
                     before[attribute] - after[attribute],
                 ]
                 for attribute, own in tip.schema.columns.items()
+                if attribute in before
             }
             rig.record("probe_limit", f"{name}, {strength}", points)
 

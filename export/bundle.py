@@ -14,6 +14,7 @@ from ..data import rendered_drive
 from ..engines.onnx_graph import OnnxOps, layer_inputs_graph, tip_graph, trunk_graph
 from ..engines.quantise import BOUND_PAIRS
 from ..models import manifest as files
+from ..models.averages import Averages
 from ..models.checkpoint import Extras, load_network, load_probes, save_checkpoint, save_weights
 from ..models.familiarity import Alignment, Familiarity
 from ..models.manifest import Architecture, Manifest, ModelFolder
@@ -45,7 +46,12 @@ def write_bundle(model: ModelFolder, out: Path, extras: Extras | None = None) ->
 
 
 def write_tip(
-    tip: Tip, factory: ModelFolder, out: Path, familiarity: Familiarity | None, alignment: Alignment
+    tip: Tip,
+    factory: ModelFolder,
+    out: Path,
+    familiarity: Familiarity | None,
+    alignment: Alignment,
+    averages: Averages | None = None,
 ) -> ModelFolder:
     save_weights(tip, out / files.TIP_WEIGHTS)
     frames, features, _ = Reference.load(factory.file(files.REFERENCE))
@@ -54,6 +60,9 @@ def write_tip(
         write_atomic(out / files.FAMILIARITY, familiarity.as_file())
         write_atomic(out / files.ALIGNMENT, save(alignment))
         written += [files.FAMILIARITY, files.ALIGNMENT]
+    if averages:
+        write_atomic(out / files.AVERAGES, averages.as_file())
+        written.append(files.AVERAGES)
     manifest = Manifest(kind="tip", architecture=factory.architecture, schema=factory.schema)
     return ModelFolder.seal(out, manifest, [files.TIP_WEIGHTS, *written])
 

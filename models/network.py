@@ -84,9 +84,14 @@ class Tip(nn.Module):
         self.heads = nn.ModuleList(_xavier(self.width, size) for size in schema.sizes)
         self.register_buffer("temperature", torch.ones(len(schema.sizes)))
 
-    def forward(self, features: Tensor) -> Output:
+    def summarise(self, features: Tensor) -> Tensor:
+        """A frame's summary is the one vector that enters the projector."""
         x = self.blocks(features.float().unflatten(1, (self.side, self.side)))
-        embedding = self.projector(self.norm(x).mean((1, 2))).float()
+        return self.norm(x).mean((1, 2)).float()  # [batch, channels]
+
+    def forward(self, features: Tensor) -> Output:
+        """Takes trunk features, or summaries that were made from them."""
+        embedding = self.projector(features if features.dim() == 2 else self.summarise(features)).float()
         with torch.autocast(features.device.type, enabled=False):
             return Output(torch.cat([head(embedding) for head in self.heads], 1), [embedding])
 

@@ -8,16 +8,16 @@ import os
 import sys
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
-import numpy as np
 
 from ...core.errors import RoadsceneError
 from ...core.processes import die_with_parent
 from ...core.storage import atomic, fingerprint, write_atomic
 from ...models import manifest as files
-from ...models.familiarity import Familiarity, pooled
+from ...models.averages import Averages
+from ...models.familiarity import Familiarity
 from ...train.adaptation.alignment import FEWEST_FRAMES
 from ...train.adaptation.doubts import SOME, Doubt, find_doubts
 from ...train.adaptation.verdict import Verdict
@@ -37,6 +37,12 @@ if TYPE_CHECKING:
 NICENESS = 10  # beside a daemon; about a tenth of a core that others want in full
 
 
+class Learned(NamedTuple):
+    tip: "Tip"
+    familiarity: Familiarity | None
+    averages: Averages | None
+
+
 class Update:
     def __init__(self, task: Assignment) -> None:
         self.task, self.state = task, State(task.state)
@@ -47,15 +53,15 @@ class Update:
 
     def run(self) -> Verdict:
         aligned, teacher_labels = self._align(), self._teach()
-        verdict, tip, familiarity = self._learn()
-        if tip or aligned.cameras:
+        verdict, learned = self._learn()
+        if learned or aligned.cameras:
             try:
-                self._write_candidate(tip, familiarity or self.view.tip.familiarity)
+                self._write_candidate(learned)
             except RoadsceneError as error:
                 return Verdict("rejected", str(error), None, verdict.trials)
 
         sentences = [verdict.reason]
-        if aligned.cameras and not tip:
+        if aligned.cameras and not learned:
             sentences = [f"nothing is learned from labels, since {verdict.reason}"] if verdict.trials else []
         if teacher_labels:
             sentences.append(f"the teacher labelled {teacher_labels} frames")
@@ -106,11 +112,11 @@ class Update:
         count, self.newest_label = msgspec.json.decode(done.read_bytes()) if done.exists() else (0, self.newest_label)
         return count
 
-    def _learn(self) -> "tuple[Verdict, Tip | None, Familiarity | None]":
+    def _learn(self) -> tuple[Verdict, Learned | None]:
         """Labels that only the model contradicts may be what it needs. They are set aside if it cannot learn them."""
         frames = self._divide()
         if shortfall := frames.shortfall(self.ledger.tries):
-            return Verdict("skipped", shortfall), None, None
+            return Verdict("skipped", shortfall), None
         self.bench.tell_stage("checking the labels")
         doubts = self._doubts()
         self._set_aside([doubt for doubt in doubts if doubt.witnesses])
@@ -119,19 +125,19 @@ class Update:
             frames = self._divide()
             if shortfall := frames.shortfall(self.ledger.tries):
                 if self.set_aside:
-                    return Verdict("rejected", "too few labels are left to learn from"), None, None
-                return Verdict("skipped", shortfall), None, None
+                    return Verdict("rejected", "too few labels are left to learn from"), None
+                return Verdict("skipped", shortfall), None
             # A model that cannot tell an unfamiliar picture is often sure and wrong.
             suspects = [doubt for doubt in doubts if doubt.is_suspect and self.view.tip.familiarity]
-            verdict, tip, familiarity = self._search(frames, suspects)
+            verdict, learned = self._search(frames, suspects)
             refuted = {batch for trial in verdict.trials for batch in trial.refuted}
             if not refuted:
                 break
             self._set_aside([doubt for doubt in suspects if doubt.batches[0] in refuted])
-        if tip is None and (worst := next((doubt for doubt in doubts if doubt.sure_share >= SOME), None)):
+        if learned is None and (worst := next((doubt for doubt in doubts if doubt.sure_share >= SOME), None)):
             command = f"`roadscene label --withdraw-batch {worst.batches[0]}`"
             verdict.reason += f". Note that {worst}; if they are wrong, run {command}"
-        return verdict, tip, familiarity
+        return verdict, learned
 
     @property
     def _passed_over(self) -> set[int]:
@@ -165,56 +171,52 @@ class Update:
                 SetAside(b, doubt.source, str(doubt)) for b in doubt.batches if b not in self._passed_over
             ]
 
-    def _search(self, frames: Division, doubts: list[Doubt]) -> "tuple[Verdict, Tip | None, Familiarity | None]":
+    def _search(self, frames: Division, doubts: list[Doubt]) -> tuple[Verdict, Learned | None]:
         from ...models.checkpoint import load_tip
         from ...train import familiar
-        from ...train.adaptation.factory import FactoryKnowledge, LabelledFeatures
+        from ...train.adaptation.factory import FactoryKnowledge
         from ...train.adaptation.search import Progress, Suspect, UpdateData, search
         from ...train.machine import cap_gpu_memory
+        from .lesson import Lesson
 
-        view, schema = self.view, self.line.factory.schema
         cap_gpu_memory(self.settings.memory_mb)
+        self.bench.tell_stage("reading the frames")
+        view = self.view
+        parent = load_tip(view.parent)
+        knowledge = FactoryKnowledge.of(view.factory, parent)
+        new_train, held_out, earlier_train, earlier = (Lesson.of(view, part, parent, knowledge.tip) for part in frames)
+        if not new_train.frames or not held_out.frames:
+            return Verdict(
+                "skipped", "the labelled frames left the buffer, or have only another trunk's features"
+            ), None
 
-        found: set[int] = set()
+        train = new_train.joined(earlier_train)
+        data = UpdateData(
+            train.labelled, held_out.labelled, earlier.labelled, earlier.factorys_summaries, self.ledger.tries
+        )
+        suspects = []
+        for doubt in doubts:
+            rows = [row for row, frame in enumerate(held_out.frames) if not frame.batches.isdisjoint(doubt.batches)]
+            suspects.append(Suspect(doubt.batches[0], doubt.attribute, rows))
+        name = fingerprint([[(frame.id, frame.labels) for frame in part] for part in frames], self.settings)
+        progress = Progress(self.bench.path / name, self.bench.tell_stage)
+        verdict, tip = search(knowledge, parent, data, self.settings, progress, suspects)
+        if tip is None:
+            return verdict, None
+        familiarity = view.tip.familiarity and familiar.widened(view.tip.familiarity, train.joined(held_out).pooled)
+        averages = new_train.joined(held_out).averages()
+        return verdict, Learned(tip, familiarity, averages and averages.after(Averages.of(view.parent)))
 
-        def loaded(chosen: list[LabelledFrame]) -> LabelledFeatures:
-            features = view.aligned(frame.id for frame in chosen)
-            found.update(features)
-            present = [frame for frame in chosen if frame.id in features]
-            labels = np.array([schema.indices(frame.labels) for frame in present], np.int64)
-            groups = tuple(frame.group for frame in present)
-            return LabelledFeatures(list(features.values()), labels.reshape(-1, len(schema.attributes)), groups)
-
-        train = loaded(frames.new_train + frames.earlier_train)
-        data = UpdateData(train, loaded(frames.new_held_out), loaded(frames.earlier_held_out), self.ledger.tries)
-        if not data.train.features or not data.new.features:
-            return Verdict("skipped", "the labelled frames left the buffer"), None, None
-        lesson = fingerprint([[(frame.id, frame.labels) for frame in part] for part in frames], self.settings)
-        held_out = [frame for frame in frames.new_held_out if frame.id in found]
-        suspects = [
-            Suspect(
-                doubt.batches[0],
-                doubt.attribute,
-                [row for row, f in enumerate(held_out) if f.batches & {*doubt.batches}],
-            )
-            for doubt in doubts
-        ]
-        progress = Progress(self.bench.path / lesson, self.bench.tell_stage)
-        knowledge = FactoryKnowledge.of(view.factory)
-        verdict, tip = search(knowledge, load_tip(view.parent), data, self.settings, progress, suspects)
-        if tip is None or view.tip.familiarity is None:
-            return verdict, tip, None
-        learned = np.stack([pooled(features) for features in (*train.features, *data.new.features)])
-        return verdict, tip, familiar.widened(view.tip.familiarity, learned)
-
-    def _write_candidate(self, tip: "Tip | None", familiarity: Familiarity | None) -> None:
+    def _write_candidate(self, learned: Learned | None) -> None:
+        """Without `learned`, only the alignment is new."""
         from ...export.bundle import write_tip
         from ...models.checkpoint import load_tip
 
         view = self.view
         self.bench.tell_stage("checking the new version on the back end")
+        tip, familiarity, averages = learned or (load_tip(view.parent), view.tip.familiarity, Averages.of(view.parent))
         with atomic(self.line.candidate_path) as partial:
-            written = write_tip(tip or load_tip(view.parent), view.factory, partial, familiarity, view.tip.alignment)
+            written = write_tip(tip, view.factory, partial, familiarity, view.tip.alignment, averages)
             view.backend.load_tip(written)  # which compares it with its reference
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from roadscene.models.schema import Schema
-from roadscene.train.adaptation.gate import EvaluationSet, Gate, Predictions
+from roadscene.train.adaptation.gate import EvaluationSet, Gate, Predictions, Probes
 
 SCHEMA = Schema.of({"weather": ["clear", "rainy", "foggy"], "scene": ["city", "highway"]})
 OLD = np.stack([np.repeat([0, 1, 2], [600, 390, 10]), np.arange(1000) % 2], 1)
@@ -26,7 +26,7 @@ def trial(retained=OLD, frames_a_group=1, tries=0, **changed):
         EvaluationSet(retained, answers(retained)),
     )
     given = Predictions(answers(NEW), answers(NEW), answers(retained), probes)._replace(**changed)
-    return Gate(SCHEMA, *exams, probes, 2.0, tries).judge(1, given)
+    return Gate(SCHEMA, *exams, Probes(probes, 100), 2.0, tries).judge(1, given)
 
 
 def objections(*given, **changed):
@@ -84,7 +84,9 @@ def test_on_the_probes_a_rare_class_cannot_quietly_lose_ground():
         return np.hstack([odds / odds.sum(1, keepdims=True), np.full((200, 2), 0.5)])
 
     sets = (EvaluationSet(NEW, answers(NEW, range(20)), range(40)), *[EvaluationSet(NONE, answers(NONE))] * 2)
-    judged = Gate(SCHEMA, *sets, probes(0), 2.0).judge(1, Predictions(answers(NEW), *[answers(NONE)] * 2, probes(1)))
+    judged = Gate(SCHEMA, *sets, Probes(probes(0), 200), 2.0).judge(
+        1, Predictions(answers(NEW), *[answers(NONE)] * 2, probes(1))
+    )
     assert judged.objections == ["would say weather=foggy less readily than before, by the probes"]
 
 
@@ -94,4 +96,4 @@ def test_answers_that_are_not_finite_never_pass():
 
 def test_with_neither_nothing_is_promoted():
     nothing = EvaluationSet(NONE, answers(NONE))
-    assert "--retention" in Gate(SCHEMA, nothing, nothing, nothing, answers(NONE), 2.0).missing_evidence()
+    assert "--retention" in Gate(SCHEMA, nothing, nothing, nothing, Probes(answers(NONE), 0), 2.0).missing_evidence()

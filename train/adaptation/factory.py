@@ -1,88 +1,101 @@
-"""What the factory model knew, in parts with one use each: to rehearse, to calibrate on, or to score."""
+"""What the factory model knew, in parts with one use each: to rehearse, or to score."""
 
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch.nn import functional
 
 from ...models import manifest as files
-from ...models.checkpoint import load_probes, load_tip
+from ...models.checkpoint import load_probes, load_tip, weights_digest
+from ...models.familiarity import pooled
 from ...models.features import PackedFeatures
 from ...models.manifest import ModelFolder
 from ...models.network import Tip
 from ...models.schema import NO_LABEL
-from ..inputs import InMemory
-from ..loop import minimise, predict
-from .gate import FEWEST_RETENTION_LABELS
-from .lfl import Replay
+from .gate import FEWEST_RETENTION_LABELS, Probes
+from .rehearsal import Rehearsal
+from .summaries import probabilities, summarised
 
 REPLAY_SHARE = 0.4
-CALIBRATING_EVERY = 4  # probes
-_MOST_CALIBRATING_ROWS = 200  # of the retention set
+REHEARSED_EVERY = 3  # probes
+ROUGH_COPIES = 2  # of each probe
+GRAIN, GRAIN_OF_THE_MEAN = 2.0, 1.5  # times the difference between two probes
+_NEIGHBOURS = 8
 
 
 class LabelledFeatures(NamedTuple):
-    features: list[np.ndarray]
+    features: list[np.ndarray]  # the trunk's, or summaries
     labels: np.ndarray
     groups: tuple[str, ...] = ()
 
 
 class FactoryKnowledge:
-    """No probe is rehearsed. A tip learns to tell averaged features from real ones, and then the rest show nothing."""
+    """As summaries, made by the blocks of `current`: the version that an update starts from."""
 
-    def __init__(self, tip: Tip, probes: np.ndarray, retention: PackedFeatures | None) -> None:
+    def __init__(
+        self, tip: Tip, probes: np.ndarray, retention: PackedFeatures | None, current: Tip | None = None
+    ) -> None:
         self.tip = tip
-        probs = probabilities(tip, list(probes))
-        is_calibrating = np.arange(len(probes)) % CALIBRATING_EVERY == 0
-        is_calibrating[probs.argsort(0)[-1:].ravel()] = False  # each class's best probe is its guard
-        self.probes, self.probe_probs = list(probes[~is_calibrating]), probs[~is_calibrating]
-        self._calibrating = list(probes[is_calibrating])
+        # The updates of release 0.1.0 changed the blocks too.
+        other_blocks = None if current is None or have_same_blocks(tip, current) else current
 
-        self.scored = LabelledFeatures([], np.zeros((0, len(tip.schema.attributes)), np.int64))
-        self.replay = None
+        def by_both(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            factorys = summarised(tip, features)
+            return summarised(other_blocks, features) if other_blocks else factorys, factorys
+
+        plain, factorys_plain = by_both(probes)
+        is_scored = _scored_probes(probabilities(tip, factorys_plain))
+        rough, factorys_rough = by_both(_roughened(probes[is_scored]))
+        self.probes = list(np.concatenate([plain[is_scored], rough]))
+        self.probe_probs = Probes(
+            probabilities(tip, np.concatenate([factorys_plain[is_scored], factorys_rough])), int(is_scored.sum())
+        )
+
+        images, labels = probes[:0], np.zeros((0, len(tip.schema.attributes)), np.int64)
+        is_replayed = np.zeros(0, bool)
         if retention:
-            features, is_replayed = retention.unpack(), replayed_rows(retention)
-            self.scored = LabelledFeatures(list(features[~is_replayed]), retention.labels[~is_replayed])
-            if replayed := list(features[is_replayed]):
-                self.replay = Replay(replayed, logits_of(tip, replayed))
-                self._calibrating += replayed[:_MOST_CALIBRATING_ROWS]
-        self.scored_probs = probabilities(tip, self.scored.features)
-        self._calibrating_probs = torch.from_numpy(probabilities(tip, self._calibrating))
+            images, labels, is_replayed = retention.unpack(), retention.labels, replayed_rows(retention)
+        scored, factorys_scored = by_both(images[~is_replayed])
+        self.scored = LabelledFeatures(list(scored), labels[~is_replayed])
+        self.scored_probs = probabilities(tip, factorys_scored)
+
+        rehearsed = np.concatenate([images[is_replayed], probes[~is_scored], _roughened(probes[~is_scored])])
+        self.rehearsal = Rehearsal(tip, *by_both(rehearsed)) if len(rehearsed) else None
 
     @classmethod
-    def of(cls, factory: ModelFolder) -> "FactoryKnowledge":
+    def of(cls, factory: ModelFolder, current: Tip | None = None) -> "FactoryKnowledge":
         retention = PackedFeatures.load(factory.file(files.RETENTION)) if factory.has(files.RETENTION) else None
-        return cls(load_tip(factory), load_probes(factory), retention)
-
-    def calibrate(self, candidate: Tip) -> None:
-        """Sets each head's temperature and biases so that, on old scenes, it is as sure of each class as the factory.
-
-        New frames mostly show a few classes, and without this the others would pay for that. Where old scenes are
-        rehearsed, that holds the biases already, and moving them back would only undo a part of the gain.
-        """
-        if not self._calibrating:
-            return
-        sizes = candidate.schema.sizes
-        parts = zip(logits_of(candidate, self._calibrating).split(sizes, 1), self._calibrating_probs.split(sizes, 1))
-        for index, (logits, wanted) in enumerate(parts):
-            present = float(self.tip.temperature[index])
-            factor, shift = _matching(logits / present, wanted, may_shift=self.replay is None)
-            candidate.temperature[index] = present / factor
-            bias = candidate.heads[index].get_parameter("bias").data
-            bias += (shift * present / factor).to(bias)
+        return cls(load_tip(factory), load_probes(factory), retention, current)
 
 
-def _matching(logits: torch.Tensor, wanted: torch.Tensor, may_shift: bool) -> tuple[float, torch.Tensor]:
-    """The factor and the shift that bring the logits nearest to these probabilities. Without evidence, 1 and 0."""
-    log_factor, shift = torch.zeros((), requires_grad=True), torch.zeros(logits.shape[1], requires_grad=True)
+def have_same_blocks(tip: Tip, other: Tip) -> bool:
+    digests = [(weights_digest(one.blocks), weights_digest(one.norm)) for one in (tip, other)]
+    return digests[0] == digests[1]
 
-    def loss() -> torch.Tensor:
-        mismatch = functional.cross_entropy(logits * log_factor.exp() + shift, wanted, reduction="sum")
-        return mismatch + log_factor.square() + 0.1 * shift.square().sum()
 
-    minimise(loss, [log_factor, shift] if may_shift else [log_factor])
-    return float(log_factor.detach().exp()), shift.detach()
+def _scored_probes(probs: np.ndarray) -> np.ndarray:
+    """Each class's best probe is its guard, and its next best is there to be rehearsed."""
+    is_scored, by_probability = np.arange(len(probs)) % REHEARSED_EVERY != 0, probs.argsort(0)
+    is_scored[by_probability[-2:-1].ravel()] = False
+    is_scored[by_probability[-1:].ravel()] = True
+    return is_scored
+
+
+def _roughened(probes: np.ndarray) -> np.ndarray:
+    """Copies with the grain that averaging took out. The difference between two like probes is mostly such grain.
+
+    A tip easily tells smooth probes from real frames. It could then keep its answers on those, and forget all else.
+    """
+    if len(probes) < 2:
+        return probes[:0]
+    random, means, count = np.random.default_rng(0), pooled(probes), ROUGH_COPIES * len(probes)
+    distances = np.square(means).sum(1) - 2 * means @ means.T
+    neighbours = distances.argsort(1)[:, 1 : _NEIGHBOURS + 1]
+    first = random.integers(len(probes), size=count)
+    second = neighbours[first, random.integers(neighbours.shape[1], size=count)]
+    grain = probes[first].astype(np.float32) - probes[second]
+    its_mean = grain.mean(1, keepdims=True)
+    rough = np.tile(probes, (ROUGH_COPIES, 1, 1)) + GRAIN * (grain - its_mean) + GRAIN_OF_THE_MEAN * its_mean
+    return rough.astype(np.float16)
 
 
 def replayed_rows(retention: PackedFeatures) -> np.ndarray:
@@ -103,11 +116,3 @@ def _replayed_rows_without_keys(labels: np.ndarray) -> np.ndarray:
             spare -= has_label[row]
             is_replayed[row] = True
     return is_replayed
-
-
-def logits_of(tip: Tip, features: list[np.ndarray]) -> torch.Tensor:
-    return predict(tip, InMemory(features)).logits if features else torch.empty(0, sum(tip.schema.sizes))
-
-
-def probabilities(tip: Tip, features: list[np.ndarray]) -> np.ndarray:
-    return tip.probabilities(logits_of(tip, features)).numpy()

@@ -17,7 +17,7 @@ FEWEST_PROBES = 12
 FEWEST_FOR_RECALL = 5
 FEW_PROBES, FEWEST_TO_RELEARN = 2, 5  # that show a class, and held-out new frames of it
 FEWEST_FOR_F1 = 20  # retention images of a class; with fewer, one image would move macro F1 by a point
-SHIFT_PER_POINT = 0.0175  # the shift on the probes that stands for one point of accuracy
+SHIFT_PER_POINT = 0.01  # the shift on the probes that stands for one point of accuracy
 ODDS_SHIFT_PER_POINT = 0.3  # the move of a class's threshold, in logits, that stands for one point of macro F1
 MAX_RECALL_LOSS = 0.15
 MAX_PROBE_CLASS_LOSS = 0.5
@@ -30,6 +30,13 @@ class EvaluationSet(NamedTuple):
     labels: np.ndarray
     before: np.ndarray
     groups: Sequence[str] = ()
+
+
+class Probes(NamedTuple):
+    """The factory model's probabilities on the probes, and then on roughened copies of them."""
+
+    probs: np.ndarray
+    plain: int  # how many are the probes themselves
 
 
 class Predictions(NamedTuple):
@@ -72,20 +79,24 @@ class Gate:
         new: EvaluationSet,
         earlier: EvaluationSet,
         retention: EvaluationSet,
-        probes: np.ndarray,
+        probes: Probes,
         max_loss_points: float,
         earlier_tries: int = 0,
+        tests_gain: bool = True,
     ) -> None:
-        self.schema, self.new, self.earlier, self.retention, self.probes = schema, new, earlier, retention, probes
+        """`tests_gain` is False for a merge, whose gains have each passed that test on their own vehicle."""
+        self.tests_gain = tests_gain
+        self.schema, self.new, self.earlier, self.retention = schema, new, earlier, retention
+        self.probes, self.plain_probes = probes
         self.max_loss, self.allowed_chance = max_loss_points / 100, allowed_chance(earlier_tries)
         counts = (retention.labels != NO_LABEL).sum(0)
         self.on_probes = [name for name, count in zip(schema.attributes, counts) if count < FEWEST_RETENTION_LABELS]
 
     def missing_evidence(self) -> str | None:
-        if self.on_probes and len(self.probes) < FEWEST_PROBES:
+        if self.on_probes and self.plain_probes < FEWEST_PROBES:
             return (
                 f"nothing could show what it forgets of {', '.join(self.on_probes)}: the model has only "
-                f"{len(self.probes)} probes to score; export it with --retention"
+                f"{self.plain_probes} probes to score; export it with --retention"
             )
         return None
 
@@ -108,7 +119,7 @@ class Gate:
             *self._surely_worse(earlier, "frames that earlier updates held out"),
         ]
         net_gains = self._net_gains(predictions.new)
-        chance = chance_of_gain(net_gains)
+        chance = chance_of_gain(net_gains) if self.tests_gain else 0.0
         doubts = [*self._not_surely_better(net_gains, chance), *self._surely_worse(new, "the held-out new frames")]
         return Trial(
             strength=strength,
@@ -202,15 +213,13 @@ class Gate:
         for attribute in self.on_probes:
             for column, name in enumerate(self.schema.attributes[attribute], self.schema.columns[attribute].start):
                 move = odds_shift(self.probes[:, column], probs[:, column])
-                if abs(move) > 100 * self.max_loss * ODDS_SHIFT_PER_POINT:
+                if abs(move) > 100 * self.max_loss * ODDS_SHIFT_PER_POINT and not self._is_relearned(attribute, name):
                     how = "more" if move > 0 else "less"
                     yield Objection(attribute, f"would say {attribute}={name} {how} readily than before, by the probes")
 
     def _classes_lost(self, predictions: Predictions) -> Iterator[Objection]:
         """Each class is judged on its retention images. Where those are too few, it is judged on the probes."""
-        for (attribute, columns), truth, new_truth in zip(
-            self.schema.columns.items(), self.retention.labels.T, self.new.labels.T
-        ):
+        for (attribute, columns), truth in zip(self.schema.columns.items(), self.retention.labels.T):
             classes = self.schema.attributes[attribute]
             guesses_before = self.retention.before[:, columns].argmax(1)
             guesses_after = predictions.retention[:, columns].argmax(1)
@@ -225,14 +234,24 @@ class Gate:
                         instead = _taken_for(predictions.retention[is_this_class, columns], index, classes)
                         text = f"would take {lost} of the {images} retention images of {attribute}={name} for {instead}"
                         yield Objection(attribute, text)
-                showing = self.probes[:, columns.start + index] > 0.5
-                # Of a class that it hardly saw, the factory knows a few images by heart. New labels know it better.
-                is_relearned = showing.sum() <= FEW_PROBES and np.sum(new_truth == index) >= FEWEST_TO_RELEARN
-                if showing.any() and not is_relearned and (images < FEWEST_FOR_RECALL or attribute in self.on_probes):
+                showing = self._probes_showing(attribute, name)
+                is_on_probes = images < FEWEST_FOR_RECALL or attribute in self.on_probes
+                if len(showing) and is_on_probes and not self._is_relearned(attribute, name):
                     before, after = self.probes[showing, columns], predictions.probes[showing, columns]
                     if 1 - after[:, index].sum() / before[:, index].sum() > MAX_PROBE_CLASS_LOSS:
                         instead = _taken_for(after, index, classes)
                         yield Objection(attribute, f"would take most {attribute}={name} for {instead}, by the probes")
+
+    def _probes_showing(self, attribute: str, name: str) -> np.ndarray:
+        """Their rows. A rough copy may show a class by chance, so those are left out."""
+        column = self.schema.columns[attribute].start + self.schema.attributes[attribute].index(name)
+        return np.flatnonzero(self.probes[: self.plain_probes, column] > 0.5)
+
+    def _is_relearned(self, attribute: str, name: str) -> bool:
+        """Of a class that it hardly saw, the factory knows a few images by heart. New labels know it better."""
+        new_labels = self.new.labels[:, list(self.schema.attributes).index(attribute)]
+        new_frames = np.sum(new_labels == self.schema.attributes[attribute].index(name))
+        return len(self._probes_showing(attribute, name)) <= FEW_PROBES and new_frames >= FEWEST_TO_RELEARN
 
 
 def _changes(comparisons: list[_Comparison]) -> dict[str, Change]:

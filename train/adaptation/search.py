@@ -16,9 +16,10 @@ from ...models.checkpoint import save_weights
 from ...models.network import Tip
 from ...models.schema import Schema
 from ..journal import Journal
-from .factory import FactoryKnowledge, LabelledFeatures, probabilities
+from .factory import FactoryKnowledge, LabelledFeatures
 from .gate import EvaluationSet, Gate, Predictions, cost_in_points
 from .lfl import LflTrainer
+from .summaries import Frames, probabilities, summarised
 from .verdict import Verdict
 
 SLIGHT_COST_POINTS = 1.0
@@ -43,7 +44,9 @@ class UpdateData(NamedTuple):
     train: LabelledFeatures
     new: LabelledFeatures  # held out, and labelled since the version in use was made
     earlier: LabelledFeatures  # held out, from before
+    factorys_earlier: Frames = ()  # the same frames, for the factory model
     earlier_tries: int = 0  # that have been put to the test since the last promotion
+    tests_gain: bool = True
 
 
 class Suspect(NamedTuple):
@@ -96,15 +99,17 @@ def search(
     The choice goes by old data alone, so that just one candidate is tested on the held-out new frames. It ends at once
     if a candidate refutes one of the `suspects`.
     """
-    new = EvaluationSet(data.new.labels, probabilities(current, data.new.features), data.new.groups)
-    earlier = EvaluationSet(data.earlier.labels, probabilities(factory.tip, data.earlier.features))
+    new_summaries, earlier_summaries = (summarised(current, part.features) for part in (data.new, data.earlier))
+    judged = new_summaries, earlier_summaries, factory.scored.features, factory.probes
+    new = EvaluationSet(data.new.labels, probabilities(current, new_summaries), data.new.groups)
+    earlier = EvaluationSet(data.earlier.labels, probabilities(factory.tip, data.factorys_earlier))
     retention = EvaluationSet(factory.scored.labels, factory.scored_probs)
-    limits = settings.max_loss_points, data.earlier_tries
+    limits = settings.max_loss_points, data.earlier_tries, data.tests_gain
     gate = Gate(current.schema, new, earlier, retention, factory.probe_probs, *limits)
     if lack := gate.missing_evidence():
         return Verdict("skipped", lack), None
 
-    trainer = LflTrainer(current, data.train.features, data.train.labels, factory.replay)
+    trainer = LflTrainer(current, data.train.features, data.train.labels, factory.rehearsal)
     strengths, trials = sorted(set(settings.strengths)), progress.trials()
     for number, strength in enumerate(strengths[len(trials) :], len(trials) + 1):
         if trials and _is_last(trials[-1]):
@@ -112,7 +117,7 @@ def search(
         progress.tell_stage(f"training candidate {number} of at most {len(strengths)}")
         candidate = trainer.learn(strength, settings.epochs, seed, progress.journal(strength))
         progress.tell_stage(f"judging candidate {number}")
-        predictions = calibrated_predictions(candidate, factory, data)
+        predictions = Predictions(*(probabilities(candidate, summaries) for summaries in judged))
         trials.append(trial := gate.judge(strength, predictions))
         harmed_at_last = trial.harmed if number == len(strengths) else []
         trial.refuted = [
@@ -131,12 +136,6 @@ def search(
 def chosen_trial(trials: list[Trial]) -> Trial:
     """Of those that do no harm, the one that costs least. Where all do harm, the last."""
     return min((trial for trial in trials if not trial.harmed), key=cost_in_points, default=trials[-1])
-
-
-def calibrated_predictions(candidate: Tip, factory: FactoryKnowledge, data: UpdateData) -> Predictions:
-    factory.calibrate(candidate)
-    sets = (data.new.features, data.earlier.features, factory.scored.features, factory.probes)
-    return Predictions(*(probabilities(candidate, features) for features in sets))
 
 
 def _is_unlearned(suspect: Suspect, schema: Schema, probs: np.ndarray, new: EvaluationSet) -> bool:
