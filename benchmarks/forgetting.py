@@ -54,7 +54,11 @@ def compare(name: str, first: SceneNet, sets: dict[str, list[Example]]) -> None:
     def learned(method: str, seed: int) -> tuple[Tip, str]:
         if method == "ours":
             with tempfile.TemporaryDirectory() as folder:
-                given = UpdateData(train, new, cached([])), UpdateSettings(), Progress(Path(folder))
+                given = (
+                    UpdateData(train, new, cached([]), new_in_train=len(train.labels)),
+                    UpdateSettings(),
+                    Progress(Path(folder)),
+                )
                 verdict, tip = search(knowledge, first.tip, *given, seed=seed)
             return tip or first.tip, f"{verdict.outcome}: {verdict.reason}"
         if method == "joint":

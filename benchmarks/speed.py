@@ -11,6 +11,7 @@ import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -113,9 +114,11 @@ def side_by_side(data: Path | None) -> None:
     whole, model_only = defaultdict(list), defaultdict(list)
     with ExitStack() as stack:
         stopwatches = {}
-        for name, serve in servers.items():
+        with ThreadPoolExecutor(max(os.cpu_count() // 4, 1)) as pool:  # some take minutes to compile
+            starting = {name: pool.submit(stack.enter_context, stopwatch(serve)) for name, serve in servers.items()}
+        for name, started in starting.items():
             try:
-                stopwatches[name] = stack.enter_context(stopwatch(serve))
+                stopwatches[name] = started.result()
             except RoadsceneError as error:
                 print(f"{name} does not run here: {error}")
         for _ in range(ROUNDS):

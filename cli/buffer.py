@@ -6,10 +6,13 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from ..models.schema import CANNOT_TELL
-from .options import Data, Json, Split, State, open_state
+from .options import Data, From, Json, Last, OneCamera, Split, State, To, commands_on, open_state
 from .output import local_time, print_json, print_table
 
-app = Typer(help="Move frames and labels in and out of the vehicle's buffer.", rich_markup_mode=None)
+app = Typer(
+    help="Move frames and labels in and out of the vehicle's buffer, pause it, or delete from it.",
+    rich_markup_mode=None,
+)
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A new folder for the pictures and their table.")]
 
@@ -20,7 +23,7 @@ def import_(data: Data, split: Split = None, state: State = None, json: Json = F
     from ..runtime.buffer.importing import import_data
 
     vehicle = open_state(state)
-    done = import_data(vehicle.buffer(), vehicle.line().factory, data, split)
+    done = import_data(vehicle.buffer(), vehicle.line().factory, data, split, vehicle.settings().backend)
     if json:
         print_json(done)
         return
@@ -42,6 +45,8 @@ def export(out: Folder, state: State = None) -> None:
     vehicle = open_state(state)
     count = export_frames(vehicle.buffer(), vehicle.line().factory.schema.attributes, out)
     print(f"wrote {count} frames and {out / TABLE}")
+    if left := vehicle.buffer().frames.count_without_picture():
+        print(f"{left} more are kept as features only, and have no picture to write")
 
 
 @app.command()
@@ -91,5 +96,51 @@ def trim(state: State = None) -> None:
 @app.command()
 def purge(state: State = None) -> None:
     """Delete every frame and label, from every file. The model's versions stay."""
-    count = open_state(state).buffer().purge()
+    from ..runtime.privacy.erasing import erase_all
+
+    count = erase_all(open_state(state))
     print("deleted every frame" if count is None else f"deleted {count} frames")
+
+
+@app.command()
+def delete(
+    last: Last = None,
+    from_: From = None,
+    to: To = None,
+    camera: OneCamera = None,
+    state: State = None,
+    json: Json = False,
+) -> None:
+    """Delete the frames of a span of time with their labels, from every file."""
+    from ..core.settings import from_options
+    from ..runtime.control.spans import span_fields
+    from ..runtime.messages import DeleteRequest
+
+    request = from_options(DeleteRequest, {"camera": camera, **span_fields(last, from_, to)})
+    done = commands_on(state).delete(request)
+    if json:
+        print_json(done)
+    else:
+        print(done)
+
+
+@app.command()
+def strip(state: State = None) -> None:
+    """Delete every picture, from every file. The frames' features and labels stay, and are still learned from."""
+    from ..runtime.privacy.erasing import erase_pictures
+
+    print(f"deleted {erase_pictures(open_state(state))} pictures")
+
+
+@app.command()
+def pause(state: State = None) -> None:
+    """Keep no new frame until `resume`, even after a restart. Labels are still published."""
+    commands_on(state).set_paused(True)
+    print("paused: no new frame is kept")
+
+
+@app.command()
+def resume(state: State = None) -> None:
+    """Keep frames again."""
+    commands_on(state).set_paused(False)
+    print("resumed")

@@ -27,6 +27,9 @@ def run(
     loop: Annotated[bool, Option("--loop", help="Play files again when they end.")] = False,
     rate: Rate = None,
     topic: Topics = None,
+    trust: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A public key. With any, only a signed bundle will run.")
+    ] = None,
     config: Config = None,
 ) -> None:
     """The daemon: read cameras, publish labels, and learn on the way."""
@@ -43,6 +46,7 @@ def run(
         loop=loop or None,
         rate=rate,
         topics=topic or None,
+        trusted_keys=[str(key) for key in trust] if trust else None,
     )
     stop = _stop_on_signals()
     os.umask(0o077)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import typer
 
 from ..core.errors import RoadsceneError, how_to_install
-from . import buffer, drives, live, offline, tools, training, vehicle
+from . import buffer, drives, exporting, fleet, live, offline, tools, training, vehicle
 
 # Typer's name for a mistake on the command line differs between its versions.
 _UsageError: Any = typer.BadParameter.__base__
@@ -26,7 +26,7 @@ for name, command in {
     "index": drives.index,
     "find": drives.find,
     "eval": offline.evaluate,
-    "export": offline.export,
+    "export": exporting.export,
     "train": training.train,
     "refine": training.refine,
     "teach": training.teach,
@@ -35,12 +35,14 @@ for name, command in {
     "status": vehicle.status,
     "history": vehicle.history,
     "rollback": vehicle.rollback,
+    "load": vehicle.load,
     "console": tools.console,
     "doctor": tools.doctor,
     "bench": tools.bench,
 }.items():
     app.command(name)(command)
 app.add_typer(buffer.app, name="buffer")
+app.add_typer(fleet.app, name="fleet")
 
 
 def main() -> None:

@@ -1,15 +1,14 @@
-"""`classify`, `eval` and `export`."""
+"""`classify` and `eval`."""
 
 import sys
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
 from ..core.errors import RoadsceneError
-from .options import MODEL_HELP, Backend, Json, Model, Out, Split, State, Topics
+from .options import MODEL_HELP, Backend, Json, Model, Split, State, Topics
 from .output import Complaints, print_json, print_table
 
 if TYPE_CHECKING:
@@ -95,30 +94,6 @@ def evaluate(
         for name, s in scores.items()
     ]
     print_table(("attribute", "images", "accuracy", "macro F1", "AUROC"), *rows)
-
-
-def export(
-    model: Annotated[str, Argument(help=MODEL_HELP)],
-    out: Out,
-    retention: Annotated[list[Path] | None, Option(metavar="DATA", help="Labelled images that guard updates.")] = None,
-    check: Annotated[list[Path] | None, Option(metavar="DATA", help="Labelled images that may qualify INT8.")] = None,
-    teacher: Annotated[bool, Option("--teacher", help="Add the teacher, which labels frames on the vehicle.")] = False,
-) -> None:
-    """Make a bundle for the vehicle, and build its engines for this machine."""
-    from ..models.manifest import ModelFolder, refuse_occupied
-
-    source = ModelFolder.named(model)
-    refuse_occupied(out)
-
-    from ..export import command as export_command
-
-    add_teacher = None
-    if teacher:
-        from ..train.settings import TeachSettings
-        from ..train.teaching.on_board import with_teacher
-
-        add_teacher = partial(with_teacher, source, default_teacher=TeachSettings().teacher)
-    export_command.export(source, out, retention or [], check or [], add_teacher)
 
 
 def _print_result(result: "Result", schema: "Schema", json: bool) -> None:

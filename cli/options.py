@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 if TYPE_CHECKING:
     from ..runtime import state
+    from ..runtime.control.commands import Commands
 
 MODEL_HELP = "`starter`, `starter-b`, a checkpoint folder or a bundle folder."
 DATA_HELP = "A CSV table, [SPLIT/]ATTRIBUTE/CLASS/IMAGE folders, or BDD100K's label JSON."
@@ -26,6 +27,14 @@ Topics = Annotated[
     list[str] | None, Option("--topic", metavar="NAME", help="An image topic of a recording. By default, all are read.")
 ]
 Split = Annotated[str | None, Option(metavar="NAME", help="train, val or test.")]
+Last = Annotated[str | None, Option(metavar="TIME", help="How far back, such as 30s or 5m.")]
+From = Annotated[str | None, Option("--from", metavar="DATE", help="Such as 2026-05-01T08:30:00.")]
+To = Annotated[str | None, Option(metavar="DATE", help="Local time, unless it names its zone.")]
+OneCamera = Annotated[str | None, Option(metavar="NAME", help="All cameras by default.")]
+ReleaseName = Annotated[
+    str | None, Option(metavar="NAME", help="What `status` calls the bundle. By default, its folder's name.")
+]
+SigningKey = Annotated[Path | None, Option(metavar="FILE", help="Sign the bundle with this Ed25519 private key.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON.")]
 
 
@@ -33,3 +42,9 @@ def open_state(path: Path | None) -> "state.State":
     from ..runtime import state
 
     return state.State.existing(path)
+
+
+def commands_on(path: Path | None) -> "Commands":
+    from ..runtime.control.commands import Commands
+
+    return Commands(open_state(path))

@@ -1,7 +1,7 @@
-"""`label`, `update`, `status`, `history` and `rollback`."""
+"""`label`, `update`, `status`, `history`, `rollback` and `load`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -9,7 +9,6 @@ from ..core.errors import RoadsceneError
 from ..core.settings import from_options
 from ..data.trials import Trial
 from ..runtime.messages import (
-    LONGEST_SPAN_S,
     CameraStatus,
     LabelRequest,
     Losses,
@@ -17,22 +16,19 @@ from ..runtime.messages import (
     UpdateStatus,
     WithdrawRequest,
 )
-from .options import Json, State, open_state
-from .output import local_time, print_json, print_table
-
-if TYPE_CHECKING:
-    from ..runtime.control.commands import Commands
+from .options import MODEL_HELP, From, Json, Last, OneCamera, State, To, commands_on, open_state
+from .output import local_time, print_json, print_table, printable
 
 _HOW_TO_LABEL = "write it like `label weather=rainy --last 30s`, or `label --withdraw ID`"
 
 
 def label(
     labels: Annotated[list[str] | None, Argument(metavar="ATTRIBUTE=CLASS...", help="`?` is cannot tell.")] = None,
-    last: Annotated[str | None, Option(metavar="TIME", help="How far back, such as 30s or 5m.")] = None,
-    from_: Annotated[str | None, Option("--from", metavar="DATE", help="Such as 2026-05-01T08:30:00.")] = None,
-    to: Annotated[str | None, Option(metavar="DATE", help="Local time, unless it names its zone.")] = None,
+    last: Last = None,
+    from_: From = None,
+    to: To = None,
     table: Annotated[Path | None, Option(metavar="FILE", help="A CSV of spans: from, to and the attributes.")] = None,
-    camera: Annotated[str | None, Option(metavar="NAME", help="All cameras by default.")] = None,
+    camera: OneCamera = None,
     origin: Annotated[str, Option(metavar="NAME", help="Who says so. Any name but `cli` is a program.")] = "cli",
     withdraw: Annotated[
         list[int] | None, Option(metavar="ID", help="Take back this label. It can be repeated.")
@@ -48,24 +44,24 @@ def label(
     if sum(map(bool, (labels, withdrawing, table, put_back))) != 1:
         raise RoadsceneError(_HOW_TO_LABEL)
     if put_back:
-        done = {"batches": _commands(state).put_back(put_back)}
+        done = {"batches": commands_on(state).put_back(put_back)}
         summary = f"put back {done['batches']} batches; the next update learns from them"
     elif table:
         from ..runtime.control.spans import read_spans
 
         requests = read_spans(table, origin, camera, open_state(state).line().factory.schema)
-        found = [span for span in _commands(state).label_spans(requests, f"{origin}:{table.name}") if span]
+        found = [span for span in commands_on(state).label_spans(requests, f"{origin}:{table.name}") if span]
         if not found:
             raise RoadsceneError(f"no buffered frame lies in any span of {table}; check its dates and their time zone")
         done = {"batch": found[0].id, "spans": len(found), "frames": sum(span.frames for span in found)}
         summary = f"batch {found[0].id} is on {done['frames']} frames; {len(requests) - len(found)} spans held none"
     elif withdrawing:
         fields = {"ids": withdraw or [], "batches": withdraw_batch or [], "origins": withdraw_origin or []}
-        done = _commands(state).withdraw(from_options(WithdrawRequest, fields))
+        done = commands_on(state).withdraw(from_options(WithdrawRequest, fields))
         summary = f"withdrawn from {done.frames} frames"
     elif labels and (last or from_ or to):
         request = _label_request(labels, last, (from_, to), camera, origin)
-        done = _commands(state).label(request)
+        done = commands_on(state).label(request)
         summary = f"label {done.id} is on {done.frames} frames"
         if done.outranked:
             summary += f"; on {done.outranked} of them a person's label holds in its place"
@@ -84,9 +80,9 @@ def update(
 ) -> None:
     """Run one update now, and wait for its outcome."""
     if not cancel:
-        _print_outcome(_commands(state).update(), json)
+        _print_outcome(commands_on(state).update(), json)
         return
-    _commands(state).cancel_update()
+    commands_on(state).cancel_update()
     if json:
         print_json({"cancelled": True})
     else:
@@ -95,7 +91,7 @@ def update(
 
 def status(state: State = None, json: Json = False) -> None:
     """The version in use, the cameras, the buffer and updates."""
-    now = _commands(state).status()
+    now = commands_on(state).status()
     if json:
         print_json(now)
         return
@@ -103,9 +99,11 @@ def status(state: State = None, json: Json = False) -> None:
     running = f"running on {now.backend} ({now.precision})" if now.backend else "running"
     print_table(
         ("daemon", running if now.running else "stopped"),
-        ("model", now.model),
+        ("model", f"{now.model}, release {now.release}" if now.release else now.model),
+        *([("loading", now.loading)] if now.loading else ()),
         *(row for name, camera in now.cameras.items() for row in _camera_rows(name, camera)),
         ("buffer", f"{buffer.frames} frames, {buffer.labelled} labelled, {buffer.bytes / 1e6:.0f} MB"),
+        *([("paused", "no new frame is kept until `roadscene buffer resume`")] if now.paused else ()),
         *_loss_rows(now.losses),
         *_update_rows(now.update),
         *([("last", f"{last.outcome}: {last.reason}")] if last else ()),
@@ -115,31 +113,48 @@ def status(state: State = None, json: Json = False) -> None:
 
 def history(state: State = None, json: Json = False) -> None:
     """The versions, and every update's outcome with its scores."""
-    past = _commands(state).history()
+    past = commands_on(state).history()
     if json:
         print_json(past)
         return
     print("versions:", ", ".join(f"{name} (in use)" if name == past.current else name for name in past.versions))
+    if past.earlier_models:
+        print("earlier models:", ", ".join(past.earlier_models))
     for outcome in past.history:
         print(local_time(outcome.time), end=" ")
         _print_outcome(outcome, False)
 
 
 def rollback(
-    version: Annotated[str | None, Argument(help="From `history`, or `factory`. By default the one before.")] = None,
+    version: Annotated[
+        str | None, Argument(help="From `history`; `factory`; or `previous`, for the last model.")
+    ] = None,
     state: State = None,
     json: Json = False,
 ) -> None:
-    """Go back to an earlier version."""
-    _print_outcome(_commands(state).rollback(version), json)
+    """Go back to an earlier version. By default, undo the last update or load."""
+    _print_outcome(commands_on(state).rollback(version), json)
+
+
+def load(model: Annotated[str, Argument(help=MODEL_HELP)], state: State = None, json: Json = False) -> None:
+    """Put another model in use. The old one labels until the new one has passed its checks."""
+    done = commands_on(state).load(model)
+    if json:
+        print_json(done)
+        return
+    release = f", release {printable(done.release)}" if done.release else ""
+    print(f"in use: {done.version}{release}")
+    for note in done.notes:
+        print(f"  {note}")
+    if done.version != done.previous:
+        print(f"  `roadscene rollback previous` returns to {done.previous}")
 
 
 def _label_request(
     labels: list[str], last: str | None, dates: tuple[str | None, str | None], camera: str | None, origin: str
 ) -> LabelRequest:
     from ..models.schema import CANNOT_TELL
-    from ..runtime.control.spans import unix_seconds
-    from ..runtime.settings import seconds_in
+    from ..runtime.control.spans import span_fields
 
     classes: dict[str, str | None] = {}
     for text in labels:
@@ -147,17 +162,8 @@ def _label_request(
         if not name or attribute in classes:
             raise RoadsceneError(_HOW_TO_LABEL)
         classes[attribute] = None if name == CANNOT_TELL else name
-    if any(dates) and (last or not all(dates)):
-        raise RoadsceneError("give either --last, or both --from and --to")
-    span = {"last_s": min(seconds_in(last), LONGEST_SPAN_S)} if last else {}
-    span |= {key: unix_seconds(date) for key, date in zip(("from_time", "to_time"), dates) if date}
+    span = span_fields(last, *dates)
     return from_options(LabelRequest, {"labels": classes, "origin": origin, "camera": camera, **span})
-
-
-def _commands(state: Path | None) -> "Commands":
-    from ..runtime.control.commands import Commands
-
-    return Commands(open_state(state))
 
 
 def _loss_rows(losses: Losses) -> list[tuple[str, str]]:

@@ -4,6 +4,9 @@ import ctypes
 import os
 import signal
 import sys
+from pathlib import Path
+
+NICENESS = 10  # about a tenth of a core that others want in full
 
 _PR_SET_PDEATHSIG = 1
 
@@ -21,3 +24,10 @@ def die_with_parent() -> None:
     os.setpgid(0, 0)  # Ctrl-C is for the parent. A session of its own would earn it an equal share of the CPU.
     if os.getppid() != int(sys.argv[1]):  # the parent died before that took effect
         sys.exit(1)
+
+
+def step_back(gives_way: bool = True) -> None:
+    """Makes this process the first to go if memory runs out, and has it give way to a daemon."""
+    Path("/proc/self/oom_score_adj").write_text("1000")
+    for thread in Path("/proc/self/task").iterdir() if gives_way else ():
+        os.setpriority(os.PRIO_PROCESS, int(thread.name), max(os.nice(0), NICENESS))

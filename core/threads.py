@@ -1,10 +1,15 @@
-"""Background loops that last as long as a `with` block."""
+"""Background loops that last as long as a `with` block, and errands for the thread that started them."""
 
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from .errors import RoadsceneError
 
 log = logging.getLogger(__name__)
 
@@ -13,6 +18,36 @@ OnCrash = Callable[[str, str], None]  # is given the loop's name, and what happe
 
 FIRST_RESTART_S, LONGEST_RESTART_S = 0.5, 60.0
 _JOIN_S = 0.5
+
+T = TypeVar("T")
+
+
+class Errands:
+    """What other threads need one thread to do for them, between two of its own steps."""
+
+    def __init__(self, wake: threading.Event) -> None:
+        self._wake, self._is_closed = wake, False
+        self._waiting: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+
+    def ask(self, action: Callable[[], T]) -> T:
+        answer: Future[T] = Future()
+        self._waiting.append((action, answer))
+        self._wake.set()
+        while not wait([answer], timeout=0.1).done:
+            if self._is_closed:
+                raise RoadsceneError("the daemon is stopping")
+        return answer.result()
+
+    def run(self) -> None:
+        while self._waiting:
+            action, answer = self._waiting.popleft()
+            try:
+                answer.set_result(action())
+            except Exception as error:  # noqa: BLE001 - it is raised again on the thread that asked
+                answer.set_exception(error)
+
+    def close(self) -> None:
+        self._is_closed = True
 
 
 @contextmanager

@@ -30,12 +30,12 @@ class Mistake(NamedTuple):
 def refuse_to_overwrite(path: Path) -> None:
     """Only an earlier report may give way to a new one."""
     if path.is_dir():
-        raise RoadsceneError(f"{path} is a folder; give --report a file, such as report.html")
+        raise RoadsceneError(f"{path} is a folder; name a file, such as report.html")
     if path.exists():
         with path.open("rb") as file:
             start = file.read(len(_REPORTS_START))
         if start and start != _REPORTS_START:
-            raise RoadsceneError(f"{path} exists already, and is no report; give --report another name")
+            raise RoadsceneError(f"{path} exists already, and is no report; choose another name")
 
 
 def write_report(

@@ -26,3 +26,4 @@ class Trial(Struct):
     groups: int = 0  # that those lie in
     chance: float | None = None  # that its gain on them is luck
     refuted: list[int] = []  # suspect batches that it could not learn, or not without harm
+    crossed_groups: int = 0  # that it trained on, and that a cross-check counted in `chance` too

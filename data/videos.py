@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -76,8 +76,10 @@ class _Damage:
 def _opened(path: Path) -> "InputContainer":
     import av
 
+    # Python 3.10 cannot have PyAV 19, and before that version a tag that is not UTF-8 is an error by default.
+    lenient: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        container = av.open(f"file:{path.resolve()}", options={"protocol_whitelist": "file"}, metadata_errors="replace")
+        container = av.open(f"file:{path.resolve()}", options={"protocol_whitelist": "file"}, **lenient)
     except av.FFmpegError as error:
         raise RoadsceneError(f"{path} is damaged, or is no video, image or recording ({error.strerror})") from error
     streams = container.streams.video

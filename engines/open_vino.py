@@ -2,6 +2,7 @@
 
 import io
 import sys
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,22 @@ def import_openvino() -> Any:
     return openvino
 
 
+@cache
+def _core() -> Any:
+    """One for the life of the process.
+
+    Its CPU plugin lends a signal stack to the thread that loads it. Were another thread to free that, as a `load` does
+    with the old model, the next signal would crash the daemon.
+    """
+    return import_openvino().Core()
+
+
 class OpenVino:
     on_gpu = False
 
     def __init__(self, threads: int) -> None:
         self.openvino = import_openvino()
-        self.core = self.openvino.Core()
+        self.core = _core()
         self.threads = threads
 
     def load(self, part: Part) -> Engine:

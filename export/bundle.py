@@ -22,6 +22,7 @@ from ..models.network import Tip
 from ..models.prepare import prepare
 from ..models.reference import Reference
 
+CARRIED_OVER = (files.RETENTION, files.TEACHER, files.REMEMBERED)  # for as long as the blocks stay the same
 _REFERENCE_PROBES = 4
 
 
@@ -35,7 +36,7 @@ def write_bundle(model: ModelFolder, out: Path, extras: Extras | None = None) ->
     with torch.no_grad():
         features = np.concatenate([network.trunk(torch.from_numpy(frames))[0].numpy(), probes[:_REFERENCE_PROBES]])
     written = [files.TRUNK_GRAPH, *_write_tip_graph(network.tip, model.architecture, frames, features, out)]
-    for name in (files.RETENTION, files.TEACHER):
+    for name in CARRIED_OVER:
         if model.has(name) and not checkpoint.has(name):
             write_atomic(out / name, model.file(name).read_bytes())
             written.append(name)

@@ -23,6 +23,7 @@ from ..models.manifest import ModelFolder
 from ..models.prepare import prepare
 from ..models.trained_on import image_keys, trained_on
 from .bundle import measure_ranges, with_int8, write_bundle
+from .release import Release
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ def export(
     retention: Sequence[Path] = (),
     check: Sequence[Path] = (),
     add_teacher: Callable[[list[Example]], Extras] | None = None,
+    release: Release | None = None,
 ) -> None:
     """`add_teacher` is given the retention set."""
     kept, checks = _every_row(model, retention), _every_row(model, check)
@@ -50,6 +52,8 @@ def export(
         if kept:
             _add_retention(bundle, kept)
         rank_backends(bundle)
+        if release:
+            release.stamp(bundle.path)
     log.info("wrote the bundle %s", out)
     for terms in model.manifest.terms:
         log.info("its terms: %s", terms)

@@ -11,6 +11,7 @@ from ..core.locks import locked
 from ..core.storage import DamagedError, fingerprint, remove
 from ..engines.cache import cache_folder
 from ..models.manifest import ModelFolder
+from .release import named_after
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ ROADSCENE = [sys.executable, "-m", "roadscene"]
 def export_in_child(model: ModelFolder, out: Path) -> ModelFolder:
     log.info("exporting %s for this machine, once", model.starter_name or model.path)
     command = [*ROADSCENE, "export", str(model.path.resolve()), "--out", str(out.resolve())]
+    command.append(f"--release={model.starter_name or named_after(model.path)}")
     # From the root folder, so that no `roadscene` folder in the user's own is imported in the package's place.
     child = subprocess.run(command, capture_output=True, text=True, cwd=os.sep, stdin=subprocess.DEVNULL)
     if child.returncode:

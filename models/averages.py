@@ -1,5 +1,6 @@
 """What a vehicle learned from, as averages of several frames each. No frame is in two of them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,16 +34,32 @@ class Averages(NamedTuple):
         groups = _like_frames(summaries, labels)
         if not groups:
             return None
-        means = (np.stack([part[rows].mean(0) for rows in groups]) for part in (pooled, summaries, factorys_summaries))
+
+        def means(part: np.ndarray) -> np.ndarray:
+            return np.stack([part[rows].mean(0) for rows in groups])
+
         agreed = np.array([[_agreed_class(column) for column in labels[rows].T] for rows in groups], np.int64)
-        return cls(*means, agreed, np.stack([(labels[rows] != NO_LABEL).any(0) for rows in groups])).after(None)
+        taught = np.stack([(labels[rows] != NO_LABEL).any(0) for rows in groups])
+        return cls(means(pooled), means(summaries), means(factorys_summaries), agreed, taught).after(None)
+
+    @classmethod
+    def joined(cls, several: "Sequence[Averages]") -> "Averages":
+        return cls(*(np.concatenate(parts) for parts in zip(*several)))
 
     def after(self, earlier: "Averages | None") -> "Averages":
-        joined = [np.concatenate(pair) for pair in zip(earlier, self)] if earlier else self
-        return Averages(*(part[-MOST:] for part in joined))
+        return Averages(*(part[-MOST:] for part in (Averages.joined([earlier, self]) if earlier else self)))
+
+    def sample(self, most: int) -> "Averages":
+        rows = np.random.default_rng(0).permutation(len(self.labels))[:most]
+        return Averages(*(part[rows] for part in self))
 
     def as_file(self) -> bytes:
         return save({name: np.ascontiguousarray(value) for name, value in self._asdict().items()})
+
+
+def remembered_by(model: ModelFolder) -> np.ndarray | None:
+    """Summaries of the averages that a model has learned from on vehicles. Its later updates rehearse them."""
+    return load_file(model.file(files.REMEMBERED))["summaries"] if model.has(files.REMEMBERED) else None
 
 
 def _like_frames(summaries: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:

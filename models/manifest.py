@@ -11,6 +11,7 @@ from .schema import Schema, canonical
 
 FORMAT = 2
 MANIFEST = "model.json"
+MAX_RELEASE_LENGTH = 100
 STARTERS = {"starter": Path(__file__).with_name("starter"), "starter-b": Path(__file__).with_name("starter_b")}
 
 TRUNK_WEIGHTS = "trunk.safetensors"
@@ -25,6 +26,7 @@ TEACHER = "teacher.safetensors"
 FAMILIARITY = "familiarity.safetensors"
 ALIGNMENT = "alignment.safetensors"
 AVERAGES = "averages.safetensors"
+REMEMBERED = "remembered.safetensors"
 TRAINED_ON = "trained_on.safetensors"
 REFERENCE = "reference.safetensors"
 TRUNK_GRAPH = "trunk.onnx"
@@ -88,11 +90,12 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[_FileName, str] = {}  # SHA-256 by name
     backbone_digest: str | None = None  # set where the weights are a change to the named backbone
     int8_loss: dict[str, float] = {}  # by back end: most points of accuracy lost on any attribute
-    origin: str | None = None  # identity of the checkpoint that a bundle was made from
+    origin: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{8,}\Z")] | None = None  # identity of its checkpoint
     terms: list[str] = []  # of the data that it, and the models that it came from, learned from
     steps: list[Step] = []  # oldest first
     taught: Taught | None = None
     settling_s: dict[str, Annotated[float, msgspec.Meta(ge=0, le=3600)]] = {}  # for attributes that change slowly
+    release: Annotated[str, msgspec.Meta(max_length=MAX_RELEASE_LENGTH)] | None = None  # a name for people
 
     def __post_init__(self) -> None:
         has_classes = min(self.schema.sizes, default=0) >= 1

@@ -143,6 +143,9 @@ class Status(Struct, kw_only=True):
     update: UpdateStatus
     cameras: dict[str, CameraStatus] = {}
     troubles: dict[str, str] = {}  # by part of the daemon
+    release: str | None = None  # the name that the bundle was exported with
+    loading: str | None = None  # a model whose engines are being built, to take this one's place
+    paused: bool = False  # the buffer keeps no new frame
 
 
 class Labelled(Struct):
@@ -151,6 +154,27 @@ class Labelled(Struct):
     id: int
     frames: int
     outranked: int = 0  # frames on which a person's label holds in its place
+
+
+class Loaded(Struct):
+    """The reply to `load`."""
+
+    version: str  # in use afterwards
+    release: str | None
+    previous: str  # the version that it replaced
+    notes: list[str] = []
+
+
+class Deleted(Struct):
+    """The reply to `delete`."""
+
+    frames: int
+    labelled: int  # those of them that had a label
+    damaged_copies: int = 0  # of the buffer, which went whole
+
+    def __str__(self) -> str:
+        copies = f", and {self.damaged_copies} damaged copies of the buffer" if self.damaged_copies else ""
+        return f"deleted {self.frames} frames, {self.labelled} of them labelled{copies}"
 
 
 class View(Struct):
@@ -179,6 +203,33 @@ class LabelRequest(_Request, tag="label"):
     to_ns: _Number | None = None
     from_time: _Time | None = None  # Unix seconds, by the source's own clock where it has one
     to_time: _Time | None = None
+
+
+class DeleteRequest(_Request, tag="delete"):
+    """Its span is given as a label's is."""
+
+    camera: _Name | None = None
+    last_s: Annotated[float, Meta(gt=0, le=LONGEST_SPAN_S)] | None = None
+    from_ns: _Number | None = None
+    to_ns: _Number | None = None
+    from_time: _Time | None = None
+    to_time: _Time | None = None
+
+
+class PauseRequest(_Request, tag="pause"):
+    pass
+
+
+class ResumeRequest(_Request, tag="resume"):
+    pass
+
+
+class LoadRequest(_Request, tag="load"):
+    model: Annotated[str, Meta(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]  # on the daemon's machine
+
+
+class SaveLogbookRequest(_Request, tag="save_logbook"):
+    pass
 
 
 class WithdrawRequest(_Request, tag="withdraw"):
@@ -224,6 +275,11 @@ Request = (
     | UpdateRequest
     | CancelRequest
     | RollbackRequest
+    | LoadRequest
+    | PauseRequest
+    | ResumeRequest
+    | DeleteRequest
+    | SaveLogbookRequest
     | StatusRequest
     | ViewRequest
 )
@@ -245,6 +301,7 @@ def payload(frame: bytes) -> bytes:
 
 def json_schema() -> dict[str, object]:
     """Of each topic's message and of the control requests, under `$defs`."""
-    references, definitions = json.schema_components([Scene, Frame, Status, Event, Outcome, Labelled, Request])
+    kinds = [Scene, Frame, Status, Event, Outcome, Labelled, Loaded, Deleted, Request]
+    references, definitions = json.schema_components(kinds)
     dialect = "https://json-schema.org/draft/2020-12/schema"
     return {"$schema": dialect, "anyOf": list(references), "$defs": definitions}

@@ -86,6 +86,8 @@ class BufferSettings(Settings, frozen=True):
     quota_mb: Whole = 2000  # 0 keeps no frames
     free_floor_mb: Whole = 1000
     spacing_s: NonNegative = 1.0
+    max_age: str | None = None  # such as `30d`; it deletes labelled frames too
+    pictures: bool = True  # False keeps only each frame's features
 
 
 class UpdateSettings(Settings, frozen=True):
@@ -121,6 +123,7 @@ class DaemonSettings(Settings, frozen=True):
     buffer: BufferSettings = BufferSettings()
     update: UpdateSettings = UpdateSettings()
     topics: tuple[str, ...] = ()  # of a recording; empty is all its image topics
+    trusted_keys: tuple[str, ...] = ()  # files of public keys; with any, only a bundle that one has signed will run
 
     def of_camera(self, camera: str) -> OneCameraSettings:
         by_name = {canonical(name): own for name, own in self.cameras.items()}

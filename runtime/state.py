@@ -11,7 +11,7 @@ import msgspec
 
 from ..core.errors import RoadsceneError
 from ..core.locks import LockedError, is_locked, locked
-from ..core.storage import DamagedError, read_mirrored, write_mirrored
+from ..core.storage import DamagedError, read_mirrored, remove, write_atomic, write_mirrored
 from ..models.manifest import STARTERS
 from .buffer.buffer import Buffer
 from .client.commands import CONTROL_SOCKET, default_state, is_running
@@ -27,12 +27,28 @@ FORMAT = 2
 _FILE_SYSTEMS_OWN = "lost+found"  # in the top folder of a partition
 
 
+_LineId = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]+\Z")]
+
+
+class Earlier(msgspec.Struct, frozen=True):
+    """A model that `load` replaced."""
+
+    line: _LineId
+    source: str | None
+    arrived_at: int
+
+
 class StateRecord(msgspec.Struct, frozen=True, kw_only=True):
     """The line of versions in use, and what commands need of the last run's settings while it is stopped."""
 
     format: int = FORMAT
-    line: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]+\Z")]
+    line: _LineId
     source: str | None = None  # the MODEL that it came from
+    arrived_at: int = 0  # the version that it was at when it was loaded
+    earlier: tuple[Earlier, ...] = ()  # newest first
+    run_model: str | None = None  # the MODEL that `run` was given, once `load` has replaced it
+    run_model_mark: str | None = None
+    trusted_keys: tuple[str, ...] = ()
     backend: str = "auto"
     cameras: int = 1
     camera_names: tuple[str, ...] = ()
@@ -46,6 +62,8 @@ class State:
         self.lines = self.path / "lines"
         self.buffer_file = self.path / "buffer.sqlite"
         self.control_socket = self.path / CONTROL_SOCKET
+        self.logbook = self.path / "logbook"
+        self._pause_file = self.path / "paused"
         self._record_file = self.path / "state.json"
         self._lock_file = self.path / "daemon.lock"
         self._lock: ExitStack | None = None
@@ -112,25 +130,48 @@ class State:
             raise RoadsceneError(f"{self.path} holds no model; start `roadscene run` on it")
         return record
 
-    def remember(self, line: Line, settings: DaemonSettings, cameras: Sequence[str] = ("front",)) -> None:
-        if settings.model is None:
-            before = self.record()
-            source = before.source if before else None
-        else:
-            source = settings.model if settings.model in STARTERS else str(Path(settings.model).resolve())
-        record = StateRecord(
-            line=line.id,
-            source=source,
-            backend=settings.backend,
-            cameras=len(cameras),
-            camera_names=tuple(cameras),
-            buffer=settings.buffer,
-            update=settings.update,
-        )
-        write_mirrored(self._record_file, record)
+    def remember(
+        self, line: Line, settings: DaemonSettings, cameras: Sequence[str] = ("front",), is_resumed: bool = False
+    ) -> None:
+        """At a start. `is_resumed` says that the line is the one last in use, and not the one that MODEL names."""
+        record = self.record()
+        if record is None or record.line != line.id:
+            record = StateRecord(line=line.id)
+        if settings.model and not is_resumed:
+            source = as_remembered(settings.model)
+            record = msgspec.structs.replace(record, source=source, run_model=None, run_model_mark=None)
+        of_this_run = {
+            "trusted_keys": tuple(str(Path(key).resolve()) for key in settings.trusted_keys),
+            "backend": settings.backend,
+            "cameras": len(cameras),
+            "camera_names": tuple(cameras),
+            "buffer": settings.buffer,
+            "update": settings.update,
+        }
+        self.write_record(msgspec.structs.replace(record, **of_this_run))
 
-    def line(self) -> Line:
-        return Line(self.lines / self.settings().line)
+    def write_record(self, record: StateRecord) -> None:
+        write_mirrored(self._record_file, msgspec.structs.replace(record, format=FORMAT))
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether the buffer has been told to keep no new frame. That outlasts a restart."""
+        return self._pause_file.exists()
+
+    def set_paused(self, paused: bool) -> None:
+        if paused:
+            write_atomic(self._pause_file, b"")
+        else:
+            remove(self._pause_file)
+
+    def line(self, name: str | None = None) -> Line:
+        """By default, the one in use."""
+        return Line(self.lines / (name or self.settings().line))
+
+    def way_back(self) -> list[Line]:
+        """The models that a rollback can return to, newest first."""
+        lines = [self.line(earlier.line) for earlier in self.settings().earlier]
+        return [line for line in lines if line.factory_path.exists()]
 
     def buffer(self, settings: BufferSettings | None = None) -> Buffer:
         return Buffer(self.buffer_file, settings or self.settings().buffer, self._newest_label_in_ledgers)
@@ -152,3 +193,7 @@ class State:
             with suppress(OSError):  # a ledger that cannot be read must not stop the labelling
                 newest = max(newest, line.ledger().newest_label)
         return newest
+
+
+def as_remembered(model: str) -> str:
+    return model if model in STARTERS else str(Path(model).resolve())

@@ -29,6 +29,7 @@ from roadscene.train.adaptation.verdict import Verdict
 
 TINY = Architecture("tiny", size=64, window=4, width=16, depths=(2, 2, 2, 2), heads=(1, 2, 2, 4))
 COLOURS = {"red": (40, 40, 170), "green": (40, 170, 40), "blue": (170, 40, 40), "teal": (175, 115, 20)}
+COLOURS["purple"] = (175, 20, 115)
 ROADS = ("red", "green", "blue")
 PATIENCE_S = int(os.environ.get("PATIENCE_S", 200))
 ROOT = Path(__file__).parents[1]
@@ -222,6 +223,12 @@ class Daemon:
     def listen(self, *topics, **options):
         return Listener(self.endpoint, *topics, **options)
 
+    def control_socket(self):
+        socket = zmq.Context.instance().socket(zmq.REQ)
+        socket.linger = 0
+        socket.connect(f"ipc://{self.state}/control.sock")
+        return socket
+
     def ready(self):
         until(lambda: self.frames.socket.poll(0) or self.process.poll() is not None)
         assert self.frames.socket.poll(0), self.log.read_text()
@@ -234,7 +241,7 @@ class Daemon:
 
     def stop(self):
         self.process.send_signal(signal.SIGTERM)
-        assert self.process.wait(2) == 0, self.log.read_text()
+        assert self.process.wait(2) == 0, f"exit status {self.process.returncode}: {self.log.read_text()}"
 
 
 class NetworkCamera:

@@ -15,6 +15,7 @@ IMAGES_PER_CENTRE = 8
 FAMILIAR_SHARE = 0.97  # of the images that it is widened to
 _WIDENINGS = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _LEAST_SHRINKAGE = 0.002
+_SCATTER = 1.0
 
 
 def fit(train: np.ndarray, held_out: np.ndarray) -> Familiarity | None:
@@ -48,6 +49,13 @@ def widened(before: Familiarity, learned: np.ndarray) -> Familiarity:
         if np.mean(after.distances(learned) <= UNFAMILIAR_FROM) >= FAMILIAR_SHARE:
             break
     return after
+
+
+def widened_to_averages(before: Familiarity, averages: np.ndarray) -> Familiarity:
+    """Single frames lie further out than their averages, so each average stands for a few that are scattered again."""
+    random, count = np.random.default_rng(0), min(IMAGES_PER_CENTRE * len(averages), MOST_IMAGES)
+    rows, first, second = random.integers(len(averages), size=(3, count))
+    return widened(before, averages[rows] + _SCATTER * (averages[first] - averages[second]))
 
 
 def _whitening(covariance: np.ndarray) -> np.ndarray:

@@ -46,14 +46,18 @@ class SceneNode(Node):
             kind = CompressedImage if topic.endswith("/compressed") else Image
             group = MutuallyExclusiveCallbackGroup()
             self.create_subscription(kind, topic, partial(self.receive, camera), newest_only, callback_group=group)
-        self._publishers_by_topic = {
-            (camera, attribute): self.create_publisher(Classification, f"~/{_token(camera)}/{_token(attribute)}", 10)
-            for camera in self.topics
-            for attribute in self.daemon.schema.attributes
-        }
+        self._add_publishers()
         self._diagnostics = self.create_publisher(DiagnosticArray, "/diagnostics", 10)
         self.create_timer(1.0, self._publish_diagnostics)
         add_services(self, self.daemon.control)
+
+    def _add_publishers(self) -> None:
+        """A model that is loaded later may bring more attributes."""
+        for camera in self.topics:
+            for attribute in self.daemon.schema.attributes:
+                if (camera, attribute) not in self._publishers_by_topic:
+                    topic = f"~/{_token(camera)}/{_token(attribute)}"
+                    self._publishers_by_topic[camera, attribute] = self.create_publisher(Classification, topic, 10)
 
     def receive(self, camera: str, message: Image | CompressedImage) -> None:
         def picture() -> object:
@@ -76,6 +80,7 @@ class SceneNode(Node):
 
     def _publish_diagnostics(self) -> None:
         self.daemon.raise_if_failed()
+        self._add_publishers()
         entries = messages.diagnostics(self.get_name(), self.daemon.status(), self._unreadable)
         self._diagnostics.publish(
             DiagnosticArray(header=Header(stamp=self.get_clock().now().to_msg()), status=list(entries))

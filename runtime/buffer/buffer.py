@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...core.errors import RoadsceneError
 from ...models.schema import Schema, canonical
-from ..messages import BufferStatus, Labelled, LabelRequest, Losses, WithdrawRequest
+from ..messages import BufferStatus, DeleteRequest, Labelled, LabelRequest, Losses, WithdrawRequest
 from ..settings import BufferSettings
 from .database import Database
 from .frames import FrameStore
@@ -26,7 +26,7 @@ class Span(NamedTuple):
     by_wall_clock: bool = False  # or else by the monotonic clock of this boot
 
     @classmethod
-    def of(cls, request: LabelRequest, now_ns: int) -> "Span":
+    def of(cls, request: LabelRequest | DeleteRequest, now_ns: int) -> "Span":
         match request.last_s, request.from_ns, request.to_ns, request.from_time, request.to_time:
             case (int() | float() as last_s, None, None, None, None):
                 span = cls(max(now_ns - int(last_s * 1e9), 0), now_ns)
@@ -45,7 +45,7 @@ class Buffer:
     def __init__(self, path: Path, settings: BufferSettings, newest_in_ledgers: Callable[[], int] = lambda: 0) -> None:
         self.settings = settings
         self.db = Database(path)
-        self.frames = FrameStore(self.db)
+        self.frames = FrameStore(self.db, settings.pictures)
         self.labels = LabelStore(self.db, newest_in_ledgers)
         self.quota = Quota(self.db, settings)
 
@@ -65,6 +65,18 @@ class Buffer:
                 "or let the commonest go with `roadscene buffer trim`"
             )
 
+    def refuse_if_pictures_are_left(self) -> None:
+        if not self.settings.pictures and self.frames.has_any_picture():
+            raise RoadsceneError(
+                "buffer.pictures is false, but frames from before still have theirs; run `roadscene buffer strip`"
+            )
+
+    def frames_in(self, span: Span, camera: str | None) -> set[int]:
+        """Of one camera, or of all."""
+        find = self.frames.captured_in if span.by_wall_clock else self.frames.seen_in
+        by_camera = find(span.from_ns, span.to_ns)
+        return {frame for name, seen in by_camera.items() if camera in (None, name) for frame in seen}
+
     def label_span(self, request: LabelRequest, schema: Schema, now_ns: int) -> Labelled:
         """Labels the frames whose picture was seen in the span, and no others."""
         labelled = self.label_spans([request], schema, now_ns, Batch(request.origin))[0]
@@ -79,10 +91,8 @@ class Buffer:
         """As one batch, in one transaction. None is for a span that holds no frame."""
 
         def label(request: LabelRequest) -> Labelled | None:
-            classes, span = schema.checked(request.labels), Span.of(request, now_ns)
-            find = self.frames.captured_in if span.by_wall_clock else self.frames.seen_in
-            wanted, by_camera = request.camera and canonical(request.camera), find(span.from_ns, span.to_ns)
-            frames = {frame for camera, seen in by_camera.items() if wanted in (None, camera) for frame in seen}
+            classes = schema.checked(request.labels)
+            frames = self.frames_in(Span.of(request, now_ns), request.camera and canonical(request.camera))
             if not frames:
                 return None
             self.quota.adopt()

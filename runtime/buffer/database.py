@@ -6,6 +6,7 @@ import os
 import shutil
 import sqlite3
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import count
@@ -109,6 +110,27 @@ class Database:
     def checkpoint(self) -> None:
         """Moves the write-ahead log into the file, where damage to one page costs no more than that page."""
         self.query("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def empty_the_journal(self) -> None:
+        """The file has zeros where rows were deleted. The write-ahead log has the rows, until this returns."""
+        with self.no_writer():
+            ((is_held_up, _, _),) = self.query("PRAGMA wal_checkpoint(TRUNCATE)")
+        if is_held_up:
+            raise RoadsceneError(
+                f"another program is reading {self.path}, so its journal may hold deleted frames; "
+                "close it, and delete again"
+            )
+
+    def remove_damaged_copies(self, older_than_s: float | None = None) -> int:
+        """Returns how many."""
+        with self.no_writer():
+            self._remove_unfinished_copies()
+            copies = list(self.path.parent.glob(f"{self.path.name}.damaged*"))
+            if older_than_s is not None:
+                copies = [copy for copy in copies if time.time() - copy.stat().st_mtime > older_than_s]
+            for copy in copies:
+                copy.unlink()
+        return len(copies)
 
     def shrink(self) -> None:
         """Gives the room of deleted frames back to the disk."""

@@ -25,12 +25,11 @@ def features_of(
 
     for frame in frames:
         float16 = buffer.frames.features(frame, backend.features_key)
+        if float16 is None and (png := buffer.frames.picture(frame)):
+            float16 = computed[frame] = computed_features(png, backend, architecture)
+        float16 = float16 or buffer.frames.features_in_any_precision(frame, backend.features_key)
         if float16 is None:
-            png = buffer.frames.picture(frame)
-            if png is None:
-                continue
-            prepared = prepare(from_png(png), architecture.size)
-            float16 = computed[frame] = backend.trunk(prepared[None]).astype(np.float16).tobytes()
+            continue
         if len(computed) >= _WRITTEN_TOGETHER:
             buffer.db.write(store)
             computed.clear()
@@ -39,3 +38,7 @@ def features_of(
             yield frame, features
     if computed:
         buffer.db.write(store)
+
+
+def computed_features(png: bytes, backend: Backend, architecture: Architecture) -> bytes:
+    return backend.trunk(prepare(from_png(png), architecture.size)[None]).astype(np.float16).tobytes()

@@ -1,5 +1,6 @@
 """The buffer's frames: their pictures, their features, and when they were seen."""
 
+import json
 import sqlite3
 import zlib
 from collections.abc import Iterable, Mapping
@@ -21,10 +22,6 @@ class NewFrame(NamedTuple):
     worth: float = 0.0
     camera: str | None = None
     time: float | None = None  # of its capture, in Unix seconds
-
-    @property
-    def stored_bytes(self) -> int:
-        return len(self.png) + self.feature_bytes + ROW_BYTES
 
 
 class FrameInfo(NamedTuple):
@@ -50,17 +47,45 @@ def _by_camera(rows: Iterable[tuple[str, int]]) -> dict[str, set[int]]:
 class FrameStore:
     """The methods that change something run inside `Database.write`."""
 
-    def __init__(self, db: Database) -> None:
-        self.db = db
+    def __init__(self, db: Database, keeps_pictures: bool = True) -> None:
+        """A frame that is kept without its picture has an empty one."""
+        self.db, self.keeps_pictures = db, keeps_pictures
+
+    def bytes_for(self, frame: NewFrame) -> int:
+        return len(frame.png) * self.keeps_pictures + frame.feature_bytes + ROW_BYTES
 
     def add(self, frame: NewFrame) -> int:
         """Call `Quota.make_room` in the same transaction."""
         insert = "INSERT INTO frames (grp, digest, worth, bytes, camera, time) VALUES (?, ?, ?, ?, ?, ?) RETURNING id"
-        values = (frame.group, digest_of(frame.png), frame.worth, frame.stored_bytes, frame.camera, frame.time)
+        values = (frame.group, digest_of(frame.png), frame.worth, self.bytes_for(frame), frame.camera, frame.time)
         number = self.db.value(insert, *values)
         self.db.execute("UPDATE frames SET worth = worth + id * ? WHERE id = ?", _AGEING, number)
-        self.db.execute("INSERT INTO pictures VALUES (?, ?)", number, frame.png)
+        self.db.execute("INSERT INTO pictures VALUES (?, ?)", number, frame.png if self.keeps_pictures else b"")
         return number
+
+    def delete(self, frames: Iterable[int]) -> int:
+        """Returns how many of them had a label."""
+        delete = "DELETE FROM frames WHERE id IN (SELECT value FROM json_each(?)) RETURNING newest_label"
+        return sum(label is not None for (label,) in self.db.query(delete, json.dumps(list(frames))))
+
+    def drop_pictures(self, frames: Iterable[int]) -> None:
+        shrink = "UPDATE frames SET bytes = bytes - (SELECT length(png) FROM pictures WHERE frame = id) WHERE id = ?"
+        for frame in frames:
+            self.db.execute(shrink, frame)
+            self.db.execute("UPDATE pictures SET png = x'' WHERE frame = ?", frame)
+
+    def with_picture(self) -> list[int]:
+        return [frame for (frame,) in self.db.query("SELECT frame FROM pictures WHERE length(png) ORDER BY frame")]
+
+    def has_any_picture(self) -> bool:
+        return bool(self.db.query("SELECT 1 FROM pictures WHERE length(png) LIMIT 1"))
+
+    def count_without_picture(self) -> int:
+        return self.db.value("SELECT count(*) FROM pictures WHERE NOT length(png)")
+
+    def numbers(self) -> list[int]:
+        """Oldest first."""
+        return [frame for (frame,) in self.db.query("SELECT id FROM frames ORDER BY id")]
 
     def find(self, frame: NewFrame) -> int | None:
         """The newest frame with this picture. Where the time of its capture is known, that must match too."""
@@ -82,11 +107,11 @@ class FrameStore:
         return [FrameInfo(*row) for row in self.db.query("SELECT id, grp, camera, time FROM frames ORDER BY id")]
 
     def picture(self, frame: int) -> bytes | None:
-        """A PNG. None if the frame has gone."""
+        """A PNG. None if the frame has gone, or is kept without one."""
 
         def checked() -> bytes | None:
             rows = self.db.query("SELECT png FROM frames LEFT JOIN pictures ON frame = id WHERE id = ?", frame)
-            if not rows:
+            if not rows or rows == [(b"",)]:
                 return None
             ((png,),) = rows
             if not isinstance(png, bytes) or not is_whole_png(png):
@@ -99,6 +124,11 @@ class FrameStore:
         """None where they are missing, damaged or another trunk's."""
         rows = self.db.query("SELECT float16, crc FROM features WHERE frame = ? AND trunk = ?", frame, trunk)
         return rows[0][0] if rows and features_are_whole(*rows[0]) else None
+
+    def features_in_any_precision(self, frame: int, trunk: str) -> bytes | None:
+        """For a frame with no picture to compute them from again."""
+        stored_for = self.db.value("SELECT trunk FROM features WHERE frame = ?", frame) or ""
+        return self.features(frame, stored_for) if stored_for.split()[:1] == trunk.split()[:1] else None
 
     def set_features(self, frame: int, trunk: str, float16: bytes) -> None:
         replace = "REPLACE INTO features SELECT id, ?, ?, ? FROM frames WHERE id = ?"

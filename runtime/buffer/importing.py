@@ -15,11 +15,14 @@ from ...core.progress import track
 from ...core.storage import fingerprint
 from ...data.examples import Example, read_for, take_split
 from ...data.images import read_image, to_png
+from ...engines.backend import Backend
+from ...engines.choice import open_backend
 from ...models.manifest import ModelFolder
 from ...models.prepare import prepare
 from .buffer import Buffer
 from .checksums import digest_of
 from .exporting import ExportedAnswer, ExportedFrame, read_exported
+from .features import computed_features
 from .frames import NewFrame
 from .labels import Answer, Batch
 from .origins import IMPORT_PREFIX, PERSON, TEACHER_ORIGIN
@@ -45,15 +48,18 @@ class _Entry(NamedTuple):
     carried: dict[str, ExportedAnswer]  # cells that are as the export wrote them
 
 
-def import_data(buffer: Buffer, model: ModelFolder, data: Path, split: str | None = None) -> Imported:
-    """All of it, or none. Features wait for the next update."""
+def import_data(
+    buffer: Buffer, model: ModelFolder, data: Path, split: str | None = None, backend: str = "auto"
+) -> Imported:
+    """All of it, or none. Features wait for the next update, unless the buffer keeps no pictures."""
     exported_in = cache(read_exported)
     entries = [_entry(e, exported_in(e.path.parent).get(e.path.name)) for e in _importable(model, data, split)]
     entries = [entry for entry in entries if entry.edits or entry.carried]
     if not entries:
         attributes = ", ".join(model.schema.attributes)
         raise RoadsceneError(f"{data} has no image outside its test split with a label for any of: {attributes}")
-    return _Import(buffer, model, entries, f"{IMPORT_PREFIX}{data.name}").run()
+    opened = None if buffer.settings.pictures else open_backend(backend, model)[0]
+    return _Import(buffer, model, entries, f"{IMPORT_PREFIX}{data.name}", opened).run()
 
 
 def _importable(model: ModelFolder, data: Path, split: str | None) -> list[Example]:
@@ -82,15 +88,23 @@ def _entry(example: Example, exported: ExportedFrame | None) -> _Entry:
 
 
 class _Import:
-    def __init__(self, buffer: Buffer, model: ModelFolder, entries: list[_Entry], source: str) -> None:
-        self.buffer, self.model, self.entries = buffer, model, entries
+    def __init__(
+        self, buffer: Buffer, model: ModelFolder, entries: list[_Entry], source: str, backend: Backend | None
+    ) -> None:
+        self.buffer, self.model, self.entries, self.backend = buffer, model, entries, backend
         self.batch = Batch(source)
+        self._features: dict[bytes, bytes] = {}  # by PNG, of the part that is being written
 
     def run(self) -> Imported:
         self._refuse_bad_entries_and_overflow()
         outcomes: list[str] = []
         try:
             for part in self._with_frames("importing"):
+                if self.backend:
+                    pngs = [frame.png for _, frame in part if isinstance(frame, NewFrame)]
+                    self._features = {
+                        png: computed_features(png, self.backend, self.model.architecture) for png in pngs
+                    }
                 outcomes += self.buffer.db.write(lambda part=part: self._write(part))
         except BaseException:
             self._take_back()
@@ -131,7 +145,7 @@ class _Import:
                 if isinstance(frame, RoadsceneError):
                     problems.append(str(frame))
                 elif self._would_become_labelled(entry, frame):
-                    sizes[digest_of(frame.png), frame.time, frame.camera] = frame.stored_bytes
+                    sizes[digest_of(frame.png), frame.time, frame.camera] = self.buffer.frames.bytes_for(frame)
             seen += len(part)
             needed = sum(sizes.values())
             if needed > max(room, 0):
@@ -170,6 +184,8 @@ class _Import:
         if not new_labels:
             return "unchanged" if entry.carried.keys() <= present.keys() else "withdrawn"
         number = number or self.buffer.frames.add(frame)
+        if self.backend:
+            self.buffer.frames.set_features(number, self.backend.features_key, self._features[frame.png])
         for (origin, given_at), classes in new_labels.items():
             self.buffer.labels.add([number], classes, origin, self.batch, given_at)
         return "labelled"

@@ -24,7 +24,7 @@ def labelling_queue(
     """
     done = buffer.labels.answered_in_full(factory.schema) | set(skipped)
     cameras = {frame.id: frame.camera for frame in buffer.frames.listed()}
-    candidates = [frame for frame in cameras if frame not in done][-_NEWEST_CONSIDERED:]
+    candidates = [frame for frame in buffer.frames.with_picture() if frame not in done][-_NEWEST_CONSIDERED:]
     considered = [*candidates, *sorted(done)[-selection.MAX_TARGETS :]]
 
     guesses: dict[int, np.ndarray] = {}

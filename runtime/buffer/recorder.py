@@ -35,6 +35,7 @@ class _Candidate(NamedTuple):
 
     capture: Capture
     features: np.ndarray
+    features_key: str
     uncertainty: float
 
 
@@ -61,17 +62,34 @@ class Recorder:
         self._remembered_file: int | None = None
         self._recording = threading.Lock()
         self._first_ns = time.monotonic_ns()
+        self._remembered_key = features_key
+        self.is_paused = False
+        self.compute_features: Callable[[np.ndarray], tuple[str, np.ndarray]] | None = None  # with their key
+
+    @property
+    def _keeps_frames(self) -> bool:
+        return bool(self.buffer.settings.quota_mb) and not self.is_paused
+
+    def pause(self) -> None:
+        """No frame that is captured after this returns is kept."""
+        self.is_paused = True
+        self.record()
+
+    def forget_recent(self) -> None:
+        """Before a deletion: writes what waits, so that it can be deleted, and lets go what a label could keep."""
+        self.record()
+        self._recent.clear()
 
     def see(self, captures: list[Capture]) -> None:
         """For the frame loop, with every frame that it labels."""
-        if self.buffer.settings.quota_mb:
+        if self._keeps_frames:
             self._recent.extend(captures)
             self._newest.update((capture.camera, capture) for capture in captures)
 
     def offer(self, captures: list[Capture], probs: np.ndarray, fetch_features: Callable[[], np.ndarray]) -> None:
         """For the frame loop. It fetches features only if a frame is due, since they may lie on a GPU."""
         features = None
-        for row, capture in enumerate(captures if self.buffer.settings.quota_mb else ()):
+        for row, capture in enumerate(captures if self._keeps_frames else ()):
             sampler, sighting = self._samplers[capture.camera], self._sightings.get(capture.camera)
             stands_still = sighting is not None and sighting.goes_on and sighting.has_lasted
             if stands_still or not sampler.may_be_due(capture.captured_ns):
@@ -79,7 +97,7 @@ class Recorder:
             doubt = float(uncertainty(self.model.schema, probs[row, None])[0])
             if sampler.take_if_due(capture.captured_ns, doubt):
                 features = fetch_features() if features is None else features
-                self._candidates[capture.camera] = _Candidate(capture, features[row], doubt)
+                self._candidates[capture.camera] = _Candidate(capture, features[row], self.features_key, doubt)
 
     def label(self, request: LabelRequest) -> Labelled:
         now_ns = time.monotonic_ns()
@@ -89,7 +107,9 @@ class Recorder:
 
         def keep_and_label() -> Labelled:
             for capture in self._captures_missing_from(span, request.camera and canonical(request.camera)):
-                self._keep(capture, worth=0.0)
+                frame, _ = self._keep(capture, worth=0.0)
+                if self.compute_features and not self.buffer.settings.pictures:
+                    self._set_features(frame, *self.compute_features(capture.frame))
             labelled = self.buffer.label_span(request, self.model.schema, now_ns)
             self.buffer.quota.make_room(now_ns)
             return labelled
@@ -150,14 +170,18 @@ class Recorder:
         return result
 
     def _consider(self, candidate: _Candidate) -> None:
-        capture, features, doubt = candidate
+        capture, features, features_key, doubt = candidate
+        if features_key != self._remembered_key:  # another model has been loaded
+            self._remembered_key = features_key
+            for sampler in list(self._samplers.values()):
+                sampler.forget_kept()
         if self._still_shows(capture):
             return
         sampler = self._samplers[capture.camera]
         frame = self._kept_already(sampler, capture)
         if frame is None:
             frame, sighting = self._keep(capture, worth=sampler.novelty(features) + doubt)
-            self.buffer.frames.set_features(frame, self.features_key, features.astype(np.float16).tobytes())
+            self._set_features(frame, features_key, features)
             self.buffer.quota.make_room(capture.captured_ns)
             sampler.remember(frame, capture.frame, features)
         else:
@@ -165,6 +189,9 @@ class Recorder:
         if sighting is None or not self.buffer.frames.exists(frame):
             raise RoadsceneError("no room for a frame; free some disk, or see buffer.quota_mb and buffer.free_floor_mb")
         self._sightings[capture.camera] = _Sighting(sighting, capture.frame, capture.captured_ns)
+
+    def _set_features(self, frame: int, key: str, features: np.ndarray) -> None:
+        self.buffer.frames.set_features(frame, key, features.astype(np.float16).tobytes())
 
     def _still_shows(self, capture: Capture) -> bool:
         """Whether the camera's newest sighting goes on. It is extended if so."""

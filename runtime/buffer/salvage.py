@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from . import tables
 from .checksums import digest_of, features_are_whole, is_whole_png
+from .frames import ROW_BYTES
 from .pages import Pages, Row
 
 SALVAGED = "salvaged"  # the group of a frame whose own is lost
@@ -48,6 +49,7 @@ class Salvage:
     def run(self) -> Salvaged:
         for row in self.pages.rows():
             self._sort(row)
+        self._restore_empty_pictures()
         known_frames = {row[0]: row for row in self.found["frames"]}
         kept = self._restore_frames(known_frames)
         labelled = self._restore_labels(known_frames, kept)
@@ -65,7 +67,7 @@ class Salvage:
         table = _table_of(row.values)
         values = [row.rowid, *row.values[1:]] if row.values[:1] == [None] else row.values
         if table == "pictures":
-            if is_whole_png(values[1]):
+            if is_whole_png(values[1]) or values[1] == b"":
                 self._insert("pictures", [values])
                 self.picture_digests[row.rowid] = digest_of(values[1])
         elif table == "features":
@@ -76,12 +78,24 @@ class Salvage:
         elif table:
             self.found[table].append(values)
 
+    def _restore_empty_pictures(self) -> None:
+        """Hundreds fit on a page, and the frames that had them have lost nothing with it."""
+        of_features = dict(self.new.execute("SELECT frame, length(float16) FROM features"))
+        for frame, _, _, _, size, *_ in self.found["frames"]:
+            if frame not in self.picture_digests and size == of_features.get(frame, -1) + ROW_BYTES:
+                self._insert("pictures", [[frame, b""]])
+                self.picture_digests[frame] = digest_of(b"")
+
     def _restore_frames(self, known_frames: dict[int, list[Any]]) -> set[int]:
-        """A frame is its picture. One whose own row is lost gets a new row."""
+        """A frame is its picture, or its features if it was kept without one. A lost row is made again."""
+        is_bare = "NOT length(png) AND frame NOT IN (SELECT frame FROM features)"
+        for (frame,) in self.new.execute(f"DELETE FROM pictures WHERE {is_bare} RETURNING frame").fetchall():
+            del self.picture_digests[frame]
         usual_bytes = max((row[4] for row in known_frames.values()), default=0) or self._largest_frame_bytes()
         for frame, digest in self.picture_digests.items():
             row = known_frames.get(frame, [frame, SALVAGED, digest, 0.0, usual_bytes, None])
-            _, group, _, worth, size, _, camera, time = _padded(row, 8)
+            _, group, known_digest, worth, size, _, camera, time = _padded(row, 8)
+            digest = known_digest if digest == digest_of(b"") else digest
             self._insert("frames", [[frame, group, digest, worth, size, None, camera, time]])
         self.new.execute("DELETE FROM features WHERE frame NOT IN (SELECT id FROM frames)")
         return set(self.picture_digests)

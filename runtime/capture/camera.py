@@ -93,7 +93,8 @@ class Camera:
         self, frame: np.ndarray, captured_ns: int, dropped: int = 0, stamp_ns: int | None = None, note: object = None
     ) -> None:
         """`dropped` frames came since the last, and were due, but too late. Those that the rate leaves out are not."""
-        repeated = self._newest is not None and cv2.norm(frame, self._newest.frame, cv2.NORM_INF) == 0
+        last = self._newest and self._newest.frame
+        repeated = last is not None and last.shape == frame.shape and cv2.norm(frame, last, cv2.NORM_INF) == 0
         if not (repeated and self.source.live):
             self._changed_ns = captured_ns
         self.unchanged_s = (captured_ns - self._changed_ns) / 1e9

@@ -1,6 +1,7 @@
 """The daemon's side of a live camera: it keeps a reader process going, and hands on what that reports."""
 
 import logging
+import math
 import os
 import subprocess
 import threading
@@ -18,7 +19,7 @@ from ...core.processes import module_command
 from . import problems
 from .camera import Camera
 from .problems import Problem
-from .reader import Alive, Job, Picture, Report, retry_delay_s
+from .reader import PREVIEW, Alive, Job, Picture, Report, retry_delay_s
 
 log = logging.getLogger(__name__)
 
@@ -79,14 +80,17 @@ class LiveFeed:
             patience_s = self.camera.settings.stall_s + NEXT_FRAME_WITHIN_S if is_streaming else FIRST_FRAME_WITHIN_S
             deadline = time.monotonic() + patience_s
             if self.camera.wants_preview and not asked_for_preview:
-                reader.send_bytes(b"preview")
+                reader.send_bytes(PREVIEW)
                 asked_for_preview = True
+            if self.job.size != self.camera.size:
+                self.job.size = self.camera.size
+                reader.send_bytes(str(self.job.size).encode())
             if min(self.camera.unchanged_s, time.monotonic() - started) > self.camera.settings.frozen_s + THAW_AFTER_S:
                 self.camera.problem = problems.FROZEN
                 return
 
     def _deliver(self, picture: Picture) -> None:
-        size = self.camera.size
+        size = math.isqrt(len(picture.pixels) // 3)
         frame = np.frombuffer(picture.pixels, np.uint8).reshape(size, size, 3)
         self.camera.resolution = picture.width, picture.height
         self.camera.deliver(frame, picture.captured_ns, picture.dropped)

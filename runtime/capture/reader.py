@@ -27,6 +27,7 @@ BEHIND_S = 0.1  # a frame this old has newer ones behind it, so it is passed ove
 OVERDUE_S = 0.2
 ALIVE_EVERY_S = 0.1
 LATE_FOR_S = 1.0  # then the queue is dropped, by connecting again
+PREVIEW = b"preview"  # the daemon asks for one, or else sends the size of a new model's input
 _PIPE_BYTES = 1 << 16
 
 
@@ -129,9 +130,11 @@ class Reader:
         if image is None:
             return False
         preview = None
-        if self.daemon.poll():  # a preview is all that the daemon ever asks for
-            self.daemon.recv_bytes()
-            preview = self.mount.preview(image)
+        while self.daemon.poll():
+            if (asked := self.daemon.recv_bytes()) == PREVIEW:
+                preview = self.mount.preview(image)
+            else:
+                self.job.size = int(asked)
         pixels = self.mount.prepare(image, self.job.size).tobytes()
         self._report(Picture(pixels, captured_ns, dropped, image.shape[1], image.shape[0], preview))
         self.gave_frames = True

@@ -12,10 +12,11 @@ import zmq
 
 from ...core.errors import RoadsceneError
 from .. import messages
-from ..messages import Labelled, Outcome, Status
+from ..messages import Deleted, Labelled, Loaded, Outcome, Status
 from .connection import Keys, connect, milliseconds
 
 CONTROL_SOCKET = "control.sock"
+_MAY_BUILD_ENGINES = (messages.LoadRequest, messages.RollbackRequest)
 
 T = TypeVar("T")
 
@@ -74,6 +75,22 @@ class Control:
     def rollback(self, version: str | None = None) -> Outcome:
         return self.send(messages.RollbackRequest(version), Outcome)
 
+    def load(self, model: str | Path) -> Loaded:
+        """Puts another model in use, and waits for that. A folder must be on the daemon's machine."""
+        is_folder = isinstance(model, Path) or model not in ("starter", "starter-b")
+        return self.send(messages.LoadRequest(str(Path(model).absolute() if is_folder else model)), Loaded)
+
+    def pause(self) -> None:
+        """From now until `resume`, the buffer keeps no frame, even after a restart. Labels are still published."""
+        self.send(messages.PauseRequest(), dict)
+
+    def resume(self) -> None:
+        self.send(messages.ResumeRequest(), dict)
+
+    def delete(self, *, camera: str | None = None, **span: Any) -> Deleted:
+        """Deletes frames with their labels, from every file. The span is given as for `label`."""
+        return self.send(messages.DeleteRequest(camera, **span), Deleted)
+
     def status(self) -> Status:
         return self.send(messages.StatusRequest(), Status)
 
@@ -81,11 +98,11 @@ class Control:
         with ExitStack() as stack:
             socket = stack.enter_context(connect(zmq.REQ, self._endpoint(stack), self.keys))
             socket.send(msgspec.json.encode(request))
-            if request == messages.UpdateRequest():
+            if request == messages.UpdateRequest() or isinstance(request, _MAY_BUILD_ENGINES):
                 run = self.status().run
                 while not socket.poll(1000):
                     if self.status().run != run:
-                        raise RoadsceneError("the daemon restarted during the update; try it again")
+                        raise RoadsceneError("the daemon restarted before it had answered; try again")
             if not socket.poll(milliseconds(self.timeout_s)):
                 raise RoadsceneError(f"no daemon answered at {self.where} within {self.timeout_s:g} s")
             reply: dict[str, Any] = msgspec.json.decode(socket.recv())

@@ -15,6 +15,10 @@ from ...core.errors import RoadsceneError
 from .. import messages
 from ..buffer.recorder import Recorder
 from ..client.commands import short_path
+from ..loading.loader import Loader
+from ..loading.switch import earlier_line_for
+from ..privacy.erasing import erase_span
+from ..publish.logbook import Logbook
 from ..publish.sockets import Curve, bind, open_socket, socket_file
 from ..settings import ControlSettings
 from ..state import State
@@ -24,7 +28,7 @@ from ..updates.learner import Learner
 log = logging.getLogger(__name__)
 
 _POLL_MS = 100
-_OPERATIONS = "label, withdraw, put_back, parked, update, cancel, rollback, status"
+_OPERATIONS = "label, withdraw, put_back, parked, update, cancel, rollback, load, pause, resume, delete, status"
 
 
 class Parts(NamedTuple):
@@ -32,6 +36,8 @@ class Parts(NamedTuple):
 
     recorder: Recorder
     learner: Learner
+    loader: Loader
+    logbook: Logbook
     status: Callable[[], messages.Status]
     view: Callable[[str | None], messages.View]
 
@@ -125,7 +131,7 @@ class ControlServer:
         return answer
 
     def _perform(self, parts: Parts, request: messages.Request, owner: bool) -> object:
-        recorder, learner, status, view = parts
+        recorder, learner, loader, logbook, status, view = parts
         match request:
             case messages.LabelRequest():
                 return recorder.label(request)
@@ -143,7 +149,26 @@ class ControlServer:
                 outcome = learner.update_now()
                 return outcome if request.wait else {"started": True}
             case messages.RollbackRequest():
+                loader.refuse_if_busy()
+                if earlier := earlier_line_for(self.state, request.version):
+                    return loader.go_back(earlier, request.version)
                 return learner.rollback(request.version)
+            case messages.LoadRequest():
+                return loader.load(request.model)
+            case messages.PauseRequest():
+                recorder.pause()  # first, since a full disk must not keep it recording
+                self.state.set_paused(True)
+                return {"paused": True}
+            case messages.ResumeRequest():
+                self.state.set_paused(False)
+                recorder.is_paused = False
+                return {"paused": False}
+            case messages.DeleteRequest():
+                recorder.forget_recent()
+                return erase_span(self.state, recorder.buffer, request)
+            case messages.SaveLogbookRequest():
+                logbook.save()
+                return {}
             case messages.StatusRequest():
                 learner.refresh()
                 return status()

@@ -9,7 +9,8 @@ from ...core.settings import from_options
 from ...data.examples import NOT_ATTRIBUTES
 from ...data.tables import read_table
 from ...models.schema import CANNOT_TELL, Schema
-from ..messages import LabelRequest
+from ..messages import LONGEST_SPAN_S, LabelRequest
+from ..settings import seconds_in
 
 _SPAN_COLUMNS = {"from", "to", "camera"}
 _LATEST_S = 1e11  # a larger number counts milliseconds, microseconds or nanoseconds
@@ -27,6 +28,15 @@ def unix_seconds(text: str) -> float:
         return datetime.fromisoformat(re.sub("[zZ]$", "+00:00", text)).timestamp()
     except (ValueError, OverflowError) as error:
         raise RoadsceneError(f"{text!r} is no date; write it like 2026-05-01T08:30:00, or in Unix seconds") from error
+
+
+def span_fields(last: str | None, from_date: str | None, to_date: str | None) -> dict[str, float]:
+    """Of a request, from the command line's options."""
+    if last and not from_date and not to_date:
+        return {"last_s": min(seconds_in(last), LONGEST_SPAN_S)}
+    if from_date and to_date and not last:
+        return {"from_time": unix_seconds(from_date), "to_time": unix_seconds(to_date)}
+    raise RoadsceneError("give either --last, or both --from and --to")
 
 
 def read_spans(table: Path, origin: str, camera: str | None, schema: Schema) -> list[LabelRequest]:

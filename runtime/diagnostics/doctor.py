@@ -127,10 +127,13 @@ def _first_frame(opened: "Opened", settings: DaemonSettings) -> str:
 def _model(settings: DaemonSettings) -> str:
     from ...engines.choice import open_backend
     from ...export.on_demand import ready
+    from ...export.signing import refuse_untrusted
 
     state = State(settings.state)
     own = not settings.model and state.record()
-    model = state.line().factory if own else ready(ModelFolder.named(settings.model or "starter"))
+    given = state.line().factory if own else ModelFolder.named(settings.model or "starter")
+    refuse_untrusted(given, settings.trusted_keys)
+    model = ready(given)
     if model.verified().manifest.kind != "bundle":
         return f"{model.path} is a whole checkpoint, which `run` will export"
     backend, _ = open_backend(settings.backend, model)

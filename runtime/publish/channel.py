@@ -22,8 +22,10 @@ _NO_PICTURE = np.zeros((0, 0, 3), np.uint8)
 
 class Channel:
     def __init__(self, camera: Camera, model: Manifest, smoothing: SmoothingSettings, publisher: Publisher) -> None:
-        self.camera, self.schema, self.publisher = camera, model.schema, publisher
-        self._smoothers = {name: Smoother(own) for name, own in smoothing.by_attribute(model).items()}
+        self.camera, self.smoothing, self.publisher = camera, smoothing, publisher
+        self.schema = model.schema
+        self._smoothers: dict[str, Smoother] = {}
+        self.change_model(model)
         self._shares = RecentShares()
         self._fault: Problem | None = None
         self._is_lost = False
@@ -32,7 +34,17 @@ class Channel:
         self._seq = self._drops = self._sent_ns = self._valid_ns = 0
         self._recent: deque[tuple[int, float]] = deque(maxlen=1000)  # when captured, and the latency
 
-    def label(self, capture: Capture, probs: list[float], familiar: bool | None, model: str) -> None:
+    def change_model(self, model: Manifest) -> None:
+        """An attribute with the same classes keeps its smoothed label."""
+        smoothers = {name: Smoother(own) for name, own in self.smoothing.by_attribute(model).items()}
+        for name, smoother in self._smoothers.items():
+            if model.schema.attributes.get(name) == self.schema.attributes[name]:
+                smoother.settings, smoothers[name] = smoothers[name].settings, smoother
+        self.schema, self._smoothers, self.camera.size = model.schema, smoothers, model.architecture.size
+
+    def label(
+        self, capture: Capture, probs: list[float], familiar: bool | None, model: str, distance: float | None = None
+    ) -> None:
         named = self.schema.named(probs)
         readings = {
             name: smoother.update(named[name], capture.captured_ns) for name, smoother in self._smoothers.items()
@@ -40,9 +52,10 @@ class Channel:
         frame = self._send(capture, model, readings, familiar)
         self._recent.append((capture.captured_ns, frame.latency_ms))
         self._shares.add(frame)
+        self.publisher.logbook.add(frame, distance)
 
-    def refuse(self, capture: Capture, fault: Problem, model: str) -> None:
-        frame = self._send_not_valid(capture._replace(fault=fault), model)
+    def refuse(self, capture: Capture, fault: Problem, model: str, distance: float | None = None) -> None:
+        frame = self._send_not_valid(capture._replace(fault=fault), model, distance)
         if fault == UNRECOGNISED:
             self._shares.add(frame)
 
@@ -65,9 +78,11 @@ class Channel:
             status.state, status.detail = self._fault.reason, self._fault.detail
         return status
 
-    def _send_not_valid(self, capture: Capture, model: str) -> Frame:
+    def _send_not_valid(self, capture: Capture, model: str, distance: float | None = None) -> Frame:
         familiar = False if capture.fault == UNRECOGNISED else None
-        return self._send(capture, model, dict.fromkeys(self._smoothers, Reading()), familiar)
+        frame = self._send(capture, model, dict.fromkeys(self._smoothers, Reading()), familiar)
+        self.publisher.logbook.add(frame, distance)
+        return frame
 
     def _send(self, capture: Capture, model: str, readings: dict[str, Reading], familiar: bool | None) -> Frame:
         fault, latency_ms = capture.fault, (time.monotonic_ns() - capture.captured_ns) / 1e6

@@ -10,12 +10,20 @@ from collections.abc import Callable
 import zmq
 
 from ..messages import Event, Frame, Status, encode, scenes_of
+from .logbook import Logbook
 from .sockets import Curve, bind, open_socket, socket_file
 
 log = logging.getLogger(__name__)
 
 _WARNINGS = {"camera_lost", "trouble", "buffer_replaced", "factory_restored", "rollback"}
-_WARNINGS |= {"labels_dropped", "ledger_rebuilt", "versions_pruned", "labels_set_aside"}
+_WARNINGS |= {
+    "labels_dropped",
+    "ledger_rebuilt",
+    "versions_pruned",
+    "labels_set_aside",
+    "load_failed",
+    "labels_expired",
+}
 
 OnFrame = Callable[[Frame, object], None]  # a `frame` message, and the note that was pushed with its picture
 
@@ -23,8 +31,11 @@ OnFrame = Callable[[Frame, object], None]  # a `frame` message, and the note tha
 class Publisher:
     """`event` may be called from any thread. The rest belongs to the frame loop."""
 
-    def __init__(self, context: zmq.Context, endpoint: str, curve: Curve | None, wake: threading.Event) -> None:
+    def __init__(
+        self, context: zmq.Context, endpoint: str, curve: Curve | None, wake: threading.Event, logbook: Logbook
+    ) -> None:
         self.on_frame: OnFrame | None = None
+        self.logbook = logbook
         self.socket = open_socket(context, zmq.PUB)
         if curve:
             curve.protect(self.socket)
@@ -52,6 +63,8 @@ class Publisher:
     def event(self, kind: str, detail: dict[str, object]) -> None:
         told = ", ".join(str(detail[key]) for key in ("camera", "part", "version", "reason") if key in detail)
         log.log(logging.WARNING if kind in _WARNINGS else logging.INFO, "%s: %s", kind.replace("_", " "), told)
+        if kind in _WARNINGS:
+            self.logbook.note(f"{kind}: {detail['part']}" if "part" in detail else kind, told)
         self._events.append(Event(kind, time.time(), detail))
         self._wake.set()
 

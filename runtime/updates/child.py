@@ -19,10 +19,13 @@ from ...train.adaptation.verdict import Verdict
 from ..messages import Outcome, SetAside
 from ..state import State
 from ..versions.ledger import Ledger
+from ..versions.line import Line
 from .workbench import Assignment, Workbench
 
 POLL_S = 0.1
-CUT_OFF = "the update was cut off by a stop or a loss of power, and goes on from where it was at the next chance"
+CUT_OFF = (
+    "the update was cut off by a stop, a load or a loss of power, and goes on from where it was at the next chance"
+)
 
 MayRun = Callable[[], bool]  # asked many times a second: False pauses the update, and `Interrupted` abandons it
 
@@ -33,6 +36,7 @@ class Interrupted(RoadsceneError):
 
 def run_update(
     state: State,
+    line: Line,
     backend: str,
     parent: int,
     *,
@@ -44,7 +48,7 @@ def run_update(
 
     A scheduled update passes over the labels of versions that were rolled back, and teaches only while `standing`.
     """
-    line, started = state.line(), time.monotonic()
+    started = time.monotonic()
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(line.updating())
@@ -57,6 +61,7 @@ def run_update(
         before, buffer, bench = line.ledger(), state.buffer(), Workbench(line)
         task = Assignment(
             state=str(state.path),
+            line=line.id,
             backend=backend,
             parent=parent,
             newest_label=buffer.labels.newest(),
@@ -67,7 +72,9 @@ def run_update(
         earlier = bench.unfinished()
         if earlier and earlier.parent == parent and (scheduled or earlier.newest_label == task.newest_label):
             line.record_pause(Outcome(outcome="skipped", reason=CUT_OFF, version=line.name(parent), time=time.time()))
-            task = msgspec.structs.replace(earlier, state=task.state, backend=backend) if scheduled else task
+            task = (
+                msgspec.structs.replace(earlier, state=task.state, line=line.id, backend=backend) if scheduled else task
+            )
         else:
             bench.clear()
         bench.begin(task)
@@ -78,11 +85,11 @@ def run_update(
             raise
         stack.callback(bench.clear)
         line.mark_frames_seen(buffer.frames.newest())
-        return _record(state, task, before, verdict, seconds=round(time.monotonic() - started, 1))
+        return _record(state, line, task, before, verdict, seconds=round(time.monotonic() - started, 1))
 
 
-def _record(state: State, task: Assignment, before: Ledger, verdict: Verdict, seconds: float) -> Outcome:
-    line, found = state.line(), msgspec.structs.asdict(verdict)
+def _record(state: State, line: Line, task: Assignment, before: Ledger, verdict: Verdict, seconds: float) -> Outcome:
+    found = msgspec.structs.asdict(verdict)
     newest_label = found.pop("newest_label") or task.newest_label
     found["set_aside"] = [SetAside(*entry) for entry in verdict.set_aside]
     outcome = Outcome(**found, version=line.name(task.parent), time=time.time(), seconds=seconds)
@@ -100,7 +107,7 @@ def _supervise(state: State, task: Assignment, may_run: MayRun) -> Verdict:
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, env=quiet_threads, cwd=os.sep
         )
         try:
-            broken_cap = _watch(child, state, may_run)
+            broken_cap = _watch(child, state, Workbench(state.line(task.line)), may_run)
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 child.kill()
@@ -119,9 +126,9 @@ def _supervise(state: State, task: Assignment, may_run: MayRun) -> Verdict:
     return msgspec.json.decode(printed.splitlines()[-1], type=Verdict)
 
 
-def _watch(child: psutil.Popen, state: State, may_run: MayRun) -> str | None:
+def _watch(child: psutil.Popen, state: State, bench: Workbench, may_run: MayRun) -> str | None:
     """Until it ends, is cancelled, or breaks a cap. Time spent paused does not count."""
-    caps, buffer, bench = state.settings().update, state.buffer(), Workbench(state.line())
+    caps, buffer = state.settings().update, state.buffer()
     paused, used_s, checked_at = False, 0.0, time.monotonic()
     while child.poll() is None:
         time.sleep(POLL_S)

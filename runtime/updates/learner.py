@@ -14,7 +14,7 @@ from ..messages import BufferStatus, Losses, Outcome, UpdateStatus
 from ..state import State
 from ..troubles import SURVIVABLE, Troubles
 from ..versions.ledger import Ledger
-from ..versions.line import ALREADY_CURRENT
+from ..versions.line import ALREADY_CURRENT, Line
 from ..versions.live_model import LiveModel
 from .child import Interrupted, run_update
 from .schedule import Schedule
@@ -39,7 +39,6 @@ class Summary(NamedTuple):
 class Learner:
     def __init__(self, state: State, buffer: Buffer, model: LiveModel, schedule: Schedule, troubles: Troubles) -> None:
         self.state, self.buffer, self.model, self.schedule, self.troubles = state, buffer, model, schedule, troubles
-        self.line = model.line
         self.parked = False
         self.summary = Summary(BufferStatus(), Losses(), UpdateStatus())
         self._activity: Literal["idle", "running", "paused"] = "idle"
@@ -47,6 +46,10 @@ class Learner:
         self._asking = threading.Lock()
         self._saved_at = self._retry_at = time.monotonic()
         self._kept_up_at = float("-inf")
+
+    @property
+    def line(self) -> Line:
+        return self.model.line
 
     @property
     def status(self) -> UpdateStatus:
@@ -85,6 +88,8 @@ class Learner:
             buffer, losses = self.buffer.status(), self.buffer.losses()
             with self.troubles.watching("quota"):
                 self.buffer.refuse_if_over_quota()
+            with self.troubles.watching("pictures"):
+                self.buffer.refuse_if_pictures_are_left()
             with self.troubles.watching("ledger"):
                 update = stored_update_status(self.line, self.buffer)
         self.summary = Summary(buffer, losses, update)
@@ -163,13 +168,15 @@ class Learner:
         return asked
 
     def _run_and_swap(self, stop: threading.Event, scheduled: bool) -> Outcome:
-        has_been_parked = scheduled and self.schedule.settings.only_parked
+        has_been_parked, model = scheduled and self.schedule.settings.only_parked, self.model
 
         def may_run() -> bool:
             """An update that was asked for starts anywhere, but it too pauses when the vehicle drives off."""
             nonlocal has_been_parked
             if stop.is_set():
                 raise Interrupted("the daemon stopped during the update")
+            if self.model is not model:
+                raise Interrupted("another model was loaded during the update")
             self._keep_up()
             has_been_parked = has_been_parked or self.parked
             has_driven_off = has_been_parked and not self.parked
@@ -178,9 +185,9 @@ class Learner:
             self._activity = "paused" if should_pause else "running"
             return not should_pause
 
-        self.model.follow()
-        backend, parent = self.model.backend.name, self.model.number
-        outcome = run_update(self.state, backend, parent, scheduled=scheduled, standing=self.parked, may_run=may_run)
+        model.follow()
+        how = {"scheduled": scheduled, "standing": self.parked}
+        outcome = run_update(self.state, model.line, model.backend.name, model.number, may_run=may_run, **how)
         self.model.follow()
         self.refresh()
         return outcome

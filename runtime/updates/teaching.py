@@ -1,6 +1,7 @@
 """The bundle's teacher in an update: it labels the frames that the model is weakest on, and gives second opinions."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from ...train.teaching.on_board import TeacherOnBoard
 from ..buffer.labels import Batch
 from ..buffer.origins import TEACHER_ORIGIN
 from .view import ModelsView, opinion
+from .workbench import EMBEDDINGS
 
 NEWEST_CONSIDERED = 3000
 LABELS_FROM = 0.7  # the teacher's probability
@@ -56,7 +58,9 @@ class Teaching:
     def _worth_labelling(self, most: int) -> list[int]:
         """On a familiar picture that the model is sure of, it is as good as the teacher."""
         answered = self.view.buffer.labels.answered_in_full(self.teacher.schema, by_anyone=True)
-        candidates = [frame for frame in self.view.cameras if frame not in answered][-NEWEST_CONSIDERED:]
+        candidates = [frame for frame in self.view.buffer.frames.with_picture() if frame not in answered][
+            -NEWEST_CONSIDERED:
+        ]
         familiarity, worths = self.view.tip.familiarity, {}
         for frame, (probs, distance) in self.view.judged(candidates).items():
             doubt = float(uncertainty(self.view.factory.schema, probs[None])[0])
@@ -67,9 +71,10 @@ class Teaching:
 
     def _probabilities(self, frames: Sequence[int]) -> tuple[list[int], dict[str, np.ndarray]]:
         embeddings: dict[int, np.ndarray] = {}
-        for file in self.folder.glob("seen-*"):
-            rows = np.frombuffer(file.read_bytes(), np.float64).reshape(int(file.suffix[1:]), -1)
-            embeddings |= {int(row[0]): row[1:].astype(np.float32) for row in rows}
+        for file in self.folder.glob(f"{EMBEDDINGS}*"):
+            with suppress(FileNotFoundError):  # a deletion may remove it
+                rows = np.frombuffer(file.read_bytes(), np.float64).reshape(int(file.suffix[1:]), -1)
+                embeddings |= {int(row[0]): row[1:].astype(np.float32) for row in rows}
         missing = [frame for frame in frames if frame not in embeddings]
         for start in range(0, len(missing), _TOGETHER):
             self.tell_stage(
@@ -78,7 +83,7 @@ class Teaching:
             if pictures := self.view.pictures(missing[start : start + _TOGETHER]):
                 seen = self.teacher.see(list(pictures.values()))
                 rows = np.column_stack([list(pictures), seen]).astype(np.float64)  # the frame, and its embedding
-                write_atomic(self.folder / f"seen-{missing[start]}.{len(rows)}", rows.tobytes())
+                write_atomic(self.folder / f"{EMBEDDINGS}{missing[start]}.{len(rows)}", rows.tobytes())
                 embeddings |= dict(zip(pictures, seen))
         found = [frame for frame in frames if frame in embeddings]
         return found, self.teacher.probabilities(np.stack([embeddings[frame] for frame in found])) if found else {}

@@ -18,7 +18,7 @@ _TOGETHER = 32
 
 class ModelsView:
     def __init__(self, state: State, task: Assignment) -> None:
-        line = state.line()
+        line = state.line(task.line)
         self.buffer, self.factory, self.parent = state.buffer(), line.factory, line.folder(task.parent)
         self.backend, tip = open_backend(task.backend, self.factory, cameras=state.settings().cameras)
         self.tip = tip if self.parent is self.factory else self.backend.load_tip(self.parent)

@@ -6,15 +6,17 @@ from contextlib import suppress
 import msgspec
 
 from ...core.errors import RoadsceneError
-from ...core.storage import DamagedError, read_record, remove, write_atomic, write_record
+from ...core.storage import PARTIAL, DamagedError, read_record, remove, write_atomic, write_record
 from ..versions.line import Line
 
 FORMAT = 1
+EMBEDDINGS = "seen-"  # how their files' names begin
 
 
 class Assignment(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     state: str
+    line: str | None = None  # None is the one in use
     backend: str
     parent: int  # the version to start from
     newest_label: int
@@ -40,6 +42,12 @@ class Workbench:
 
     def clear(self) -> None:
         remove(self.path)
+
+    def remove_embeddings(self) -> None:
+        """The teacher's, of single frames. It looks at those that are left again."""
+        for file in (*self.path.glob(f"{EMBEDDINGS}*"), *self.path.glob(f"{PARTIAL}*")):
+            if file.name.startswith(EMBEDDINGS) or not self.line.is_updating:
+                remove(file)
 
     def tell_stage(self, stage: str) -> None:
         write_atomic(self._stage, stage.encode())

@@ -4,16 +4,14 @@ It aligns the cameras, lets the teacher label, sets aside labels that everything
 torch takes seconds to import, so that waits until a step needs it.
 """
 
-import os
 import sys
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
 from ...core.errors import RoadsceneError
-from ...core.processes import die_with_parent
+from ...core.processes import die_with_parent, step_back
 from ...core.storage import atomic, fingerprint, write_atomic
 from ...models import manifest as files
 from ...models.averages import Averages
@@ -34,8 +32,6 @@ if TYPE_CHECKING:
     from ...models.network import Tip
     from .teaching import Teaching
 
-NICENESS = 10  # beside a daemon; about a tenth of a core that others want in full
-
 
 class Learned(NamedTuple):
     tip: "Tip"
@@ -46,7 +42,11 @@ class Learned(NamedTuple):
 class Update:
     def __init__(self, task: Assignment) -> None:
         self.task, self.state = task, State(task.state)
-        self.line, self.buffer, self.settings = self.state.line(), self.state.buffer(), self.state.settings().update
+        self.line, self.buffer, self.settings = (
+            self.state.line(task.line),
+            self.state.buffer(),
+            self.state.settings().update,
+        )
         self.bench, self.ledger = Workbench(self.line), self.line.ledger()
         self.newest_label = task.newest_label
         self.set_aside: list[SetAside] = []
@@ -192,7 +192,12 @@ class Update:
 
         train = new_train.joined(earlier_train)
         data = UpdateData(
-            train.labelled, held_out.labelled, earlier.labelled, earlier.factorys_summaries, self.ledger.tries
+            train.labelled,
+            held_out.labelled,
+            earlier.labelled,
+            earlier.factorys_summaries,
+            self.ledger.tries,
+            new_in_train=len(new_train.frames),
         )
         suspects = []
         for doubt in doubts:
@@ -220,16 +225,8 @@ class Update:
             view.backend.load_tip(written)  # which compares it with its reference
 
 
-def _step_back(state: State) -> None:
-    """Gives way to a daemon, and goes first if memory runs out."""
-    if state.claimed:
-        for thread in Path("/proc/self/task").iterdir():
-            os.setpriority(os.PRIO_PROCESS, int(thread.name), max(os.nice(0), NICENESS))
-    Path("/proc/self/oom_score_adj").write_text("1000")
-
-
 if __name__ == "__main__":
     die_with_parent()
     assignment = msgspec.json.decode(sys.argv[2], type=Assignment)
-    _step_back(State(assignment.state))
+    step_back(gives_way=State(assignment.state).claimed)
     print(msgspec.json.encode(Update(assignment).run()).decode())

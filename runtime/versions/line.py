@@ -63,9 +63,10 @@ def lines_in(folder: Path) -> list["Line"]:
 
 
 class Line:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, factory_path: Path | None = None) -> None:
+        """`factory_path` is for a bundle that has yet to take its place."""
         self.path, self.id = path, path.name
-        self.factory_path = path / FACTORY_FOLDER
+        self.factory_path = factory_path or path / FACTORY_FOLDER
         self.candidate_path = path / "candidate"  # where an update leaves its tip, until that is promoted
         self._ledger_file = path / "ledger.json"
 
@@ -75,6 +76,9 @@ class Line:
 
     def name(self, number: int) -> str:
         return f"{self.id}-v{number}"
+
+    def current_name(self) -> str:
+        return self.name(self.ledger().current)
 
     def path_of(self, number: int) -> Path:
         return self.factory_path if number == FACTORY else self.path / f"v{number}"
@@ -138,6 +142,10 @@ class Line:
         with self._editing() as ledger:
             if not ledger.history or ledger.history[-1].reason != outcome.reason:
                 ledger.note(outcome)
+
+    def note(self, outcome: Outcome) -> None:
+        with self._editing() as ledger:
+            ledger.note(outcome)
 
     def mark_frames_seen(self, newest_frame: int) -> None:
         with self._editing() as ledger:

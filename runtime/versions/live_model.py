@@ -26,6 +26,7 @@ class Inference(NamedTuple):
     probs: np.ndarray
     recognitions: list[Recognition]
     fetch_features: Callable[[], np.ndarray]  # good until the next frames go in
+    distances: np.ndarray | None = None
 
 
 class _Tip(NamedTuple):
@@ -79,9 +80,8 @@ class LiveModel:
         probs, distances, fetch_features = tip.classify(frames, cameras)
         if not np.isfinite(probs).all():
             raise RoadsceneError(f"{self.backend} gave probabilities that are not finite")
-        return Inference(
-            self.line.name(number), probs, recognitions(tip.familiarity, distances, len(probs)), fetch_features
-        )
+        seen = recognitions(tip.familiarity, distances, len(probs))
+        return Inference(self.line.name(number), probs, seen, fetch_features, distances)
 
     def _load(self, current: int) -> None:
         in_use = self.line.path_of(self.number)

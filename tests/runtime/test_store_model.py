@@ -305,7 +305,7 @@ class Store:
     def promote(self):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(child, "_supervise", copy_the_tip)
-            assert child.run_update(self.state, "none", self.live.number).outcome == "promoted"
+            assert child.run_update(self.state, self.live.line, "none", self.live.number).outcome == "promoted"
         self.lines[self.model_name].promote(self.keep_versions)
         self.live.follow()
 

@@ -44,7 +44,7 @@ def share_promoted(skill, vehicles=400, tries=12):
 
 
 def test_a_useless_candidate_is_seldom_promoted_however_often_it_is_tried_and_a_good_one_is():
-    assert sum(map(allowed_chance, range(10_000))) <= 0.05
+    assert sum(allowed_chance(tries) + allowed_chance(tries, cross_checked=True) for tries in range(10_000)) <= 0.05
     assert share_promoted(skill=0) <= 0.05
     assert share_promoted(skill=5, vehicles=50) >= 0.9
 

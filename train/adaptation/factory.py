@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models import manifest as files
+from ...models.averages import remembered_by
 from ...models.checkpoint import load_probes, load_tip, weights_digest
 from ...models.familiarity import pooled
 from ...models.features import PackedFeatures
@@ -32,8 +33,14 @@ class FactoryKnowledge:
     """As summaries, made by the blocks of `current`: the version that an update starts from."""
 
     def __init__(
-        self, tip: Tip, probes: np.ndarray, retention: PackedFeatures | None, current: Tip | None = None
+        self,
+        tip: Tip,
+        probes: np.ndarray,
+        retention: PackedFeatures | None,
+        current: Tip | None = None,
+        remembered: np.ndarray | None = None,
     ) -> None:
+        """`remembered` are summaries of what vehicles had taught the factory model."""
         self.tip = tip
         # The updates of release 0.1.0 changed the blocks too.
         other_blocks = None if current is None or have_same_blocks(tip, current) else current
@@ -59,12 +66,15 @@ class FactoryKnowledge:
         self.scored_probs = probabilities(tip, factorys_scored)
 
         rehearsed = np.concatenate([images[is_replayed], probes[~is_scored], _roughened(probes[~is_scored])])
-        self.rehearsal = Rehearsal(tip, *by_both(rehearsed)) if len(rehearsed) else None
+        own, factorys = by_both(rehearsed)
+        if remembered is not None:
+            own, factorys = np.concatenate([own, remembered]), np.concatenate([factorys, remembered])
+        self.rehearsal = Rehearsal(tip, own, factorys) if len(own) else None
 
     @classmethod
     def of(cls, factory: ModelFolder, current: Tip | None = None) -> "FactoryKnowledge":
         retention = PackedFeatures.load(factory.file(files.RETENTION)) if factory.has(files.RETENTION) else None
-        return cls(load_tip(factory), load_probes(factory), retention, current)
+        return cls(load_tip(factory), load_probes(factory), retention, current, remembered_by(factory))
 
 
 def have_same_blocks(tip: Tip, other: Tip) -> bool:

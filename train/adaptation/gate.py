@@ -22,6 +22,7 @@ ODDS_SHIFT_PER_POINT = 0.3  # the move of a class's threshold, in logits, that s
 MAX_RECALL_LOSS = 0.15
 MAX_PROBE_CLASS_LOSS = 0.5
 MAX_CALIBRATION_LOSS = 0.05
+NOT_SURE = "is not surely better"
 
 
 class EvaluationSet(NamedTuple):
@@ -88,7 +89,7 @@ class Gate:
         self.tests_gain = tests_gain
         self.schema, self.new, self.earlier, self.retention = schema, new, earlier, retention
         self.probes, self.plain_probes = probes
-        self.max_loss, self.allowed_chance = max_loss_points / 100, allowed_chance(earlier_tries)
+        self.max_loss, self.earlier_tries = max_loss_points / 100, earlier_tries
         counts = (retention.labels != NO_LABEL).sum(0)
         self.on_probes = [name for name, count in zip(schema.attributes, counts) if count < FEWEST_RETENTION_LABELS]
 
@@ -100,7 +101,8 @@ class Gate:
             )
         return None
 
-    def judge(self, strength: float, predictions: Predictions) -> Trial:
+    def judge(self, strength: float, predictions: Predictions, crossed_gains: Sequence[int] = ()) -> Trial:
+        """`crossed_gains` come from a cross-check: a net gain for each group that the candidate trained on."""
         new = self._compare(self.new, predictions.new)
         earlier = self._compare(self.earlier, predictions.earlier)
         retention = self._compare(self.retention, predictions.retention)
@@ -118,9 +120,14 @@ class Gate:
             *self._miscalibrated(predictions.retention),
             *self._surely_worse(earlier, "frames that earlier updates held out"),
         ]
-        net_gains = self._net_gains(predictions.new)
-        chance = chance_of_gain(net_gains) if self.tests_gain else 0.0
-        doubts = [*self._not_surely_better(net_gains, chance), *self._surely_worse(new, "the held-out new frames")]
+        own_gains = net_gains(self.schema, self.new, predictions.new)
+        gains = [*own_gains, *crossed_gains]
+        chance = chance_of_gain(gains) if self.tests_gain else 0.0
+        is_sure = chance <= allowed_chance(self.earlier_tries, cross_checked=bool(crossed_gains))
+        doubts = [
+            *([] if is_sure else [_not_surely_better(gains)]),
+            *self._surely_worse(new, "the held-out new frames"),
+        ]
         return Trial(
             strength=strength,
             new=_changes(new),
@@ -131,7 +138,8 @@ class Gate:
             retention_f1=f1,
             harmed=list(dict.fromkeys(harm.attribute for harm in harms)),
             frames=len(self.new.labels),
-            groups=len(net_gains),
+            groups=len(own_gains),
+            crossed_groups=len(crossed_gains),
             chance=float(f"{chance:.3g}"),
         )
 
@@ -139,27 +147,6 @@ class Gate:
         before = hits(self.schema, evaluation.before, evaluation.labels)
         after = hits(self.schema, probs, evaluation.labels)
         return [_Comparison(attribute, before[attribute], after[attribute]) for attribute in before]
-
-    def _net_gains(self, probs: np.ndarray) -> list[int]:
-        """For each group, the labels that the candidate gains less those that it loses."""
-        gains: Counter[str] = Counter(dict.fromkeys(self.new.groups, 0))
-        for columns, truth in zip(self.schema.columns.values(), self.new.labels.T):
-            right_before, right_after = (
-                self.new.before[:, columns].argmax(1) == truth,
-                probs[:, columns].argmax(1) == truth,
-            )
-            for group, gain in zip(self.new.groups, right_after.astype(int) - right_before, strict=True):
-                gains[group] += int(gain)
-        return list(gains.values())
-
-    def _not_surely_better(self, net_gains: list[int], chance: float) -> Iterator[Objection]:
-        if chance > self.allowed_chance:
-            better, worse = sum(gain > 0 for gain in net_gains), sum(gain < 0 for gain in net_gains)
-            yield Objection(
-                "",
-                f"is not surely better: it does better in {better} of {len(net_gains)} held-out groups of frames and "
-                f"worse in {worse}",
-            )
 
     def _surely_worse(self, comparisons: list[_Comparison], where: str) -> Iterator[Objection]:
         """These sets are small, so a loss counts only where it passes the bound by a standard error."""
@@ -252,6 +239,23 @@ class Gate:
         new_labels = self.new.labels[:, list(self.schema.attributes).index(attribute)]
         new_frames = np.sum(new_labels == self.schema.attributes[attribute].index(name))
         return len(self._probes_showing(attribute, name)) <= FEW_PROBES and new_frames >= FEWEST_TO_RELEARN
+
+
+def net_gains(schema: Schema, evaluation: EvaluationSet, probs: np.ndarray) -> list[int]:
+    """For each group, the labels that these probabilities gain less those that they lose."""
+    gains: Counter[str] = Counter(dict.fromkeys(evaluation.groups, 0))
+    for columns, truth in zip(schema.columns.values(), evaluation.labels.T):
+        right_before = evaluation.before[:, columns].argmax(1) == truth
+        right_after = probs[:, columns].argmax(1) == truth
+        for group, gain in zip(evaluation.groups, right_after.astype(int) - right_before, strict=True):
+            gains[group] += int(gain)
+    return list(gains.values())
+
+
+def _not_surely_better(gains: list[int]) -> Objection:
+    better, worse = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
+    counts = f"it does better in {better} of {len(gains)} held-out groups of frames and worse in {worse}"
+    return Objection("", f"{NOT_SURE}: {counts}")
 
 
 def _changes(comparisons: list[_Comparison]) -> dict[str, Change]:

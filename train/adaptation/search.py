@@ -16,8 +16,9 @@ from ...models.checkpoint import save_weights
 from ...models.network import Tip
 from ...models.schema import Schema
 from ..journal import Journal
+from .cross_check import crossed_gains
 from .factory import FactoryKnowledge, LabelledFeatures
-from .gate import EvaluationSet, Gate, Predictions, cost_in_points
+from .gate import NOT_SURE, EvaluationSet, Gate, Predictions, cost_in_points
 from .lfl import LflTrainer
 from .summaries import Frames, probabilities, summarised
 from .verdict import Verdict
@@ -47,6 +48,7 @@ class UpdateData(NamedTuple):
     factorys_earlier: Frames = ()  # the same frames, for the factory model
     earlier_tries: int = 0  # that have been put to the test since the last promotion
     tests_gain: bool = True
+    new_in_train: int = 0  # its first so many frames are new, and can serve a cross-check
 
 
 class Suspect(NamedTuple):
@@ -127,7 +129,16 @@ def search(
         ]
         progress.add(trials[-1], candidate)
 
+    def learn_sibling(summaries: np.ndarray, labels: np.ndarray) -> Tip:
+        return LflTrainer(current, summaries, labels, factory.rehearsal).learn(chosen.strength, settings.epochs, seed)
+
     chosen = chosen_trial(trials)
+    if data.new_in_train and _lacks_only_evidence(chosen):
+        progress.tell_stage("cross-checking the candidate")
+        gains = crossed_gains(current, data.train, data.new_in_train, data.new, learn_sibling)
+        candidate, position = progress.candidate(chosen, current), trials.index(chosen)
+        predictions = Predictions(*(probabilities(candidate, summaries) for summaries in judged))
+        chosen = trials[position] = gate.judge(chosen.strength, predictions, gains)
     if chosen.objections:
         return Verdict("rejected", _why_not(chosen), None, trials), None
     return Verdict("promoted", _why(chosen), chosen.strength, trials), progress.candidate(chosen, current)
@@ -144,6 +155,11 @@ def _is_unlearned(suspect: Suspect, schema: Schema, probs: np.ndarray, new: Eval
     return is_right is not None and bool(is_right.mean() < 0.5)
 
 
+def _lacks_only_evidence(trial: Trial) -> bool:
+    is_promising = trial.chance is not None and trial.chance <= HOPELESS_CHANCE and not trial.refuted
+    return is_promising and len(trial.objections) == 1 and trial.objections[0].startswith(NOT_SURE)
+
+
 def _is_last(trial: Trial) -> bool:
     """Giving up for want of a gain looks at the new frames, but only ever rejects, so it adds no false promotion."""
     forgets_little = not trial.harmed and cost_in_points(trial) <= SLIGHT_COST_POINTS
@@ -151,12 +167,21 @@ def _is_last(trial: Trial) -> bool:
     return forgets_little or is_hopeless or bool(trial.refuted)
 
 
+def gains_in_words(trial: Trial) -> str:
+    return ", ".join(f"{name} {change.before:.0%} to {change.after:.0%}" for name, change in trial.new.items())
+
+
+def cost_in_words(trial: Trial) -> str:
+    cost, old_data = cost_in_points(trial), "the retention set" if trial.retention else "the probes"
+    price = f"up to {cost:.1f} points" if cost >= 0.05 else "nothing"
+    return f"It costs {price} on old scenes, by {old_data}"
+
+
 def _why(trial: Trial) -> str:
-    gains = ", ".join(f"{name} {change.before:.0%} to {change.after:.0%}" for name, change in trial.new.items())
-    old_data = "the retention set" if trial.retention else "the probes"
-    cost = cost_in_points(trial)
-    price = f"It costs up to {cost:.1f} points on old scenes" if cost >= 0.05 else "It costs nothing on old scenes"
-    return f"it is better on {trial.frames} held-out frames in {trial.groups} groups ({gains}). {price}, by {old_data}"
+    evidence = f"{trial.frames} held-out frames in {trial.groups} groups ({gains_in_words(trial)})"
+    if trial.crossed_groups:
+        evidence += f", and a cross-check on {trial.crossed_groups} more groups bears that out"
+    return f"it is better on {evidence}. {cost_in_words(trial)}"
 
 
 def _why_not(trial: Trial) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 FALSE_PROMOTIONS = 0.05  # the chance that a useless candidate is promoted, over any number of tries
+CROSS_CHECK_SHARE = 1 / 3
 
 
 def chance_of_gain(net_gains: Sequence[int]) -> float:
@@ -20,12 +21,13 @@ def chance_of_gain(net_gains: Sequence[int]) -> float:
     return min(float(chances[sum(gain for gain in net_gains if gain > 0) :].sum()), 1.0)
 
 
-def allowed_chance(earlier_tries: int) -> float:
-    """A half of `FALSE_PROMOTIONS` for the first try since a promotion, then a sixth, a twelfth and so on.
+def allowed_chance(earlier_tries: int, cross_checked: bool = False) -> float:
+    """The first try since a promotion has a half of `FALSE_PROMOTIONS`, the next a sixth, then a twelfth and so on.
 
-    They add up to the whole. Each try has all the earlier frames too, so a real gain soon outruns the limit.
+    They add up to the whole. A try spends two thirds of its part on the held-out frames, and the rest on a cross-check.
     """
-    return FALSE_PROMOTIONS / ((earlier_tries + 1) * (earlier_tries + 2))
+    its_part = FALSE_PROMOTIONS / ((earlier_tries + 1) * (earlier_tries + 2))
+    return its_part * (CROSS_CHECK_SHARE if cross_checked else 1 - CROSS_CHECK_SHARE)
 
 
 def fewest_groups(earlier_tries: int) -> int:

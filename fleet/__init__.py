@@ -1,0 +1,1 @@
+"""Many vehicles: what each saw and learned, and one model from all of it."""

@@ -1,0 +1,203 @@
+"""`roadscene fleet merge`: one tip from many vehicles' learning, behind the gate of an update.
+
+The reports are read one at a time, twice: once to screen them, and once to learn from those that are left.
+"""
+
+import copy
+import hashlib
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from ..core.errors import RoadsceneError
+from ..core.progress import track
+from ..data.metrics import accuracies
+from ..data.trials import Trial
+from ..export.command import export
+from ..export.learned import with_tip
+from ..export.release import Release
+from ..models.averages import Averages
+from ..models.familiarity import Familiarity
+from ..models.manifest import ModelFolder, Step
+from ..models.network import Tip
+from ..runtime.settings import UpdateSettings
+from ..train import familiar
+from ..train.adaptation.factory import FactoryKnowledge, LabelledFeatures
+from ..train.adaptation.gate import SHIFT_PER_POINT, probe_shift
+from ..train.adaptation.search import Progress, UpdateData, chosen_trial, cost_in_words, gains_in_words, search
+from ..train.adaptation.summaries import probabilities
+from .disputes import Testimony, disputes
+from .distilling import changed_by, made_up_frames
+from .learning import Learning, last_layers
+from .report_file import LEARNED, Kept, PassedOver, Report, newest_of_each_vehicle, read_member, shown
+
+log = logging.getLogger(__name__)
+
+MOST_AVERAGES, MOST_MADE_UP = 4096, 16_000  # over all vehicles, however many they are
+MADE_UP_A_VEHICLE = 2000
+HARM_FROM = 2.5  # times the gate's limit, which the vehicle's own gate has already held it to
+
+
+class Merged(msgspec.Struct):
+    """What came of a merge. A model is made only when it is `promoted`."""
+
+    outcome: str
+    reason: str
+    merged: list[str]  # the files
+    left_out: list[PassedOver]
+    trials: list[Trial] = []
+
+
+class MergedTip(NamedTuple):
+    tip: Tip
+    familiarity: Familiarity | None
+    averages: Averages  # a sample of those that it learned from
+
+
+def merge_into(
+    out: Path, paths: Sequence[Path], model: ModelFolder, settings: UpdateSettings, release: Release
+) -> Merged:
+    result, merged = Merge(model, settings).run(paths)
+    if merged:
+        step = Step("fleet merge", model.identity, [Path(file).name for file in result.merged], {})
+        with tempfile.TemporaryDirectory(prefix="roadscene-") as folder:
+            export(with_tip(model, *merged, step, Path(folder)), out, release=release)
+    return result
+
+
+class Merge:
+    def __init__(self, model: ModelFolder, settings: UpdateSettings) -> None:
+        self.model, self.settings = model, settings
+        self.left_out: list[PassedOver] = []
+
+    def run(self, paths: Sequence[Path]) -> tuple[Merged, MergedTip | None]:
+        reports = self._reports_with_learning(paths)
+        if reports:
+            self.knowledge, self.factorys = FactoryKnowledge.of(self.model), last_layers(self.model)
+            self._vehicles_tip = copy.deepcopy(self.knowledge.tip)
+            samples = self._screened(reports)
+            reports = [reports[number] for number in samples]
+            if reports:
+                return self._learn(reports, Averages.joined(list(samples.values())))
+        return Merged("skipped", "no report has learning that can be used", [], self.left_out), None
+
+    def _reports_with_learning(self, paths: Sequence[Path]) -> list[Kept[str]]:
+        """Each with the checksum of its learning."""
+
+        def its_learning(report: Report) -> tuple[str | None, str]:
+            if report.model != self.model.identity:
+                its_model = f"{report.release} ({report.model[:8]})" if report.release else report.model[:8]
+                raise RoadsceneError(f"it is on another model, {its_model}, and not on {self.model.identity[:8]}")
+            return report.learned, _why_nothing_is_learned(report)
+
+        kept, self.left_out = newest_of_each_vehicle(paths, its_learning)
+        by_checksum: dict[str, Kept[str]] = {}
+        for report in sorted(kept, key=lambda report: report.value[0] or ""):  # so that the files' order has no say
+            checksum, why_not = report.value
+            if checksum is None:
+                self._leave_out(report, why_not)
+            elif checksum in by_checksum:
+                self._leave_out(report, f"its learning is a repeat of that in {shown(by_checksum[checksum].file)}")
+            else:
+                by_checksum[checksum] = Kept(report.file, report.name, report.number, checksum)
+        return list(by_checksum.values())
+
+    def _screened(self, reports: list[Kept[str]]) -> dict[int, Averages]:
+        """A sample of each sound vehicle's averages, by its place among the reports."""
+        samples = {}
+        for number, report in enumerate(track(reports, len(reports), "screening")):
+            try:
+                tip, averages = self._read(report)
+                self._refuse_harm(tip, averages)
+            except RoadsceneError as error:
+                self._leave_out(report, str(error))
+            else:
+                samples[number] = averages.sample(max(MOST_AVERAGES // len(reports), 1))
+        for dispute in list(disputes(self.model.schema, self._testimony(samples))) if samples else ():
+            if samples.pop(dispute.vehicle, None):
+                others = ", ".join(shown(reports[other].file) for other in dispute.others)
+                reason = (
+                    f"its labels look wrong: on {dispute.share:.0%} of its scenes it is outvoted on "
+                    f"{dispute.attribute}, mostly where it says {dispute.said} and others say {dispute.others_said} "
+                    f"({others})"
+                )
+                self._leave_out(reports[dispute.vehicle], reason)
+        return samples
+
+    def _read(self, report: Kept[str]) -> tuple[Tip, Averages]:
+        """The tip is good until the next report is read."""
+        content = read_member(report.file, LEARNED)
+        change, averages = Learning.from_file(content, self.model, self.factorys)
+        if hashlib.sha256(content).hexdigest() != report.value:
+            raise RoadsceneError("what it learned fails its checksum")
+        return changed_by(self._vehicles_tip, self.factorys, change), averages
+
+    def _refuse_harm(self, tip: Tip, averages: Averages) -> None:
+        """A tip whose blocks an update of release 0.1.0 changed cannot be tried on the factory's summaries."""
+        if not np.array_equal(averages.summaries, averages.factorys_summaries):
+            return
+        for attribute, points in self._losses(tip):
+            if not points <= HARM_FROM * self.settings.max_loss_points:  # NaN fails too
+                raise RoadsceneError(f"its labels look wrong: alone it loses {points:.0f} points of {attribute}")
+
+    def _losses(self, tip: Tip) -> Iterator[tuple[str, float]]:
+        """On the retention set, and for what that has no label of, on the probes."""
+        schema, knowledge = tip.schema, self.knowledge
+        before = accuracies(schema, knowledge.scored_probs, knowledge.scored.labels)
+        after = accuracies(schema, probabilities(tip, knowledge.scored.features), knowledge.scored.labels)
+        on_probes = probabilities(tip, knowledge.probes)
+        for attribute, columns in schema.columns.items():
+            if attribute in before:
+                yield attribute, 100 * (before[attribute] - after[attribute])
+            elif len(on_probes):
+                shift = probe_shift(knowledge.probe_probs.probs[:, columns], on_probes[:, columns])
+                yield attribute, shift / SHIFT_PER_POINT
+
+    def _testimony(self, samples: dict[int, Averages]) -> Testimony:
+        vehicles = np.concatenate([np.full(len(sample.labels), number) for number, sample in samples.items()])
+        averages, usual = Averages.joined(list(samples.values())), self.knowledge.probe_probs.probs
+        probs = probabilities(self.knowledge.tip, averages.factorys_summaries)
+        lifts = probs / (usual.mean(0) + 1e-6) if len(usual) else probs
+        return Testimony(vehicles, averages.factorys_summaries, averages.labels, lifts)
+
+    def _learn(self, reports: list[Kept[str]], averages: Averages) -> tuple[Merged, MergedTip | None]:
+        knowledge, count = self.knowledge, max(min(MADE_UP_A_VEHICLE, MOST_MADE_UP // len(reports)), 1)
+        old = knowledge.rehearsal.factorys.cpu().numpy() if knowledge.rehearsal else averages.factorys_summaries
+        lessons = [
+            made_up_frames(*self._read(report), old, count, seed)
+            for seed, report in enumerate(track(reports, len(reports), "reading"))
+        ]
+        summaries = [summary for lesson in lessons for summary in lesson.features]
+        train = LabelledFeatures(summaries, np.concatenate([lesson.labels for lesson in lessons]))
+        groups = tuple(map(str, range(len(averages.labels))))
+        judged = LabelledFeatures(list(averages.factorys_summaries), averages.labels, groups)
+        data = UpdateData(train, judged, LabelledFeatures([], averages.labels[:0]), tests_gain=False)
+        with tempfile.TemporaryDirectory(prefix="roadscene-") as folder:
+            progress = Progress(Path(folder), lambda stage: log.info("%s", stage))
+            verdict, tip = search(knowledge, knowledge.tip, data, self.settings, progress)
+
+        files = [shown(report.file) for report in reports]
+        if tip is None:
+            return Merged(verdict.outcome, verdict.reason, [], self.left_out, verdict.trials), None
+        trial = chosen_trial(verdict.trials)
+        reason = f"on the vehicles' averages it takes {gains_in_words(trial)}. {cost_in_words(trial)}"
+        familiarity = Familiarity.of(self.model)
+        familiarity = familiarity and familiar.widened_to_averages(familiarity, averages.pooled)
+        return Merged("promoted", reason, files, self.left_out, verdict.trials), MergedTip(tip, familiarity, averages)
+
+    def _leave_out(self, report: Kept, reason: str) -> None:
+        self.left_out.append(PassedOver(shown(report.file), report.name, reason))
+
+
+def _why_nothing_is_learned(report: Report) -> str:
+    rejected = [update.reason for update in report.updates if update.outcome == "rejected" or update.set_aside]
+    if rejected:
+        return f"it has learned nothing to merge. Its own gate said: {rejected[-1]}"
+    if any(update.strength is not None and update.version == report.version for update in report.updates):
+        return "its version was made by an earlier release, which kept no averages; it can join after its next update"
+    return "it has learned nothing from labels" + (", and its alignment stays with its camera" * bool(report.aligned))
