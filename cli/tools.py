@@ -12,12 +12,13 @@ from .output import print_json, print_table
 
 def console(
     state: State = None,
-    table: Annotated[Path | None, Option("--round", metavar="FILE", help="Label a `refine` round's table.")] = None,
+    table: Annotated[Path | None, Option("--round", metavar="FILE", help="A table of `refine` or `teach`.")] = None,
     host: Annotated[str, Option(metavar="ADDRESS", help="Any but loopback needs the printed token.")] = "127.0.0.1",
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="8556 by default; 0 takes a free one.")] = 8556,
 ) -> None:
     """A web page for live labels, labelling and versions."""
-    from ..runtime.console.labelling import BufferLabelling, RoundLabelling
+    from ..runtime.console.buffer_store import BufferStore
+    from ..runtime.console.round_store import RoundStore
     from ..runtime.console.server import serve
     from ..runtime.console.vehicle import Vehicle
 
@@ -28,10 +29,10 @@ def console(
         print(f"The console is at {address}", flush=True)
 
     if table:
-        serve(RoundLabelling(table), None, host, port, announce)
+        serve(RoundStore(table), None, host, port, announce)
     else:
         vehicle = Vehicle(open_state(state))
-        serve(BufferLabelling(vehicle.state), vehicle, host, port, announce)
+        serve(BufferStore(vehicle.state), vehicle, host, port, announce)
 
 
 def doctor(

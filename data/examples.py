@@ -26,7 +26,7 @@ TEACHER = "teacher"  # in a table's `origin` column: that row is model-labelled
 MAX_CLASSES = 200
 _FEWEST_FOR_A_NEW_CLASS = 3
 
-_NO_LABEL = {"", "-1", "-1.0", "-1,0", "\N{MINUS SIGN}1"}
+NO_LABEL_CELLS = {"", "-1", "-1.0", "-1,0", "\N{MINUS SIGN}1"}
 CAPTURE_COLUMNS = ("captured_at", "captured_camera")  # which `buffer export` writes
 SUGGESTION_COLUMN = "teacher_says"  # which `teach` writes
 _NOTES = {"annotator", "labeler", "labeller", "reviewer", "comment", "comments", "note", "notes", "remark", "remarks"}
@@ -213,7 +213,7 @@ def label_matrix(examples: Sequence[Example], schema: Schema) -> np.ndarray:
 
 def _example(path: Path, cells: dict[str, str], where: str) -> Example:
     attributes = [name for name in cells if name not in NOT_ATTRIBUTES]
-    empty = tuple(name for name in attributes if cells[name] in _NO_LABEL)
+    empty = tuple(name for name in attributes if cells[name] in NO_LABEL_CELLS)
     cannot_tell = tuple(name for name in attributes if cells[name] == CANNOT_TELL)
     # A cell such as `-` has no name. It stays as it is, and is refused only if its column is used.
     labels = {name: canonical(cells[name]) or cells[name] for name in attributes if name not in empty + cannot_tell}

@@ -25,5 +25,5 @@ def write_guesses(table: Path, guesses: Guesses) -> None:
 def read_guesses(table: Path) -> Guesses:
     file = table.with_suffix(".guesses.json")
     if not table.is_file() or not file.is_file():
-        raise RoadsceneError(f"{table} is not a round of `refine`: give a round-N.csv that has {file.name} beside it")
+        raise RoadsceneError(f"{table} is no table of `refine` or `teach`: give one that has {file.name} beside it")
     return read_record(file, _Record, FORMAT).guesses

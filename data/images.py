@@ -50,10 +50,13 @@ def to_png(frame: np.ndarray) -> bytes:
     return cv2.imencode(".png", frame)[1].tobytes()
 
 
-def to_jpeg(image: np.ndarray, width: int) -> bytes:
-    """For a person to look at."""
-    size = (width, max(width * image.shape[0] // image.shape[1], 1))
-    return cv2.imencode(".jpg", cv2.resize(image, size), [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()
+def to_jpeg(image: np.ndarray, width: int, aspect: float | None = None) -> bytes:
+    """For a person to look at. It is no higher than twice `width`. `aspect` is in place of the image's own."""
+    shape = aspect or float(image.shape[1] / image.shape[0])
+    height = min(width / shape, 2 * width)
+    size = max(round(height * shape), 1), max(round(height), 1)
+    how = cv2.INTER_AREA if size[0] < image.shape[1] else cv2.INTER_LINEAR
+    return cv2.imencode(".jpg", cv2.resize(image, size, interpolation=how), [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()
 
 
 def from_png(png: bytes) -> np.ndarray:

@@ -1,66 +1,73 @@
-"""Vehicles whose labels are contradicted by other vehicles that met the same scenes."""
+"""Vehicles whose labels are contradicted by other vehicles that met the same scenes.
+
+Rain and fog look much alike, and both labels can be right. So two claims clash only where neither their summaries
+nor the factory model can tell their scenes apart.
+"""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..models.schema import NO_LABEL, Schema
+from ..models.averages import Averages
+from ..models.schema import Schema
 
-NEAR = 1.3  # times the usual distance from one of a vehicle's averages to the next
-OUTVOTED_SHARE, FEWEST_OUTVOTED = 0.3, 3  # of its averages that have a label for the attribute
-
-
-class Testimony(NamedTuple):
-    """Averages of frames, from many vehicles."""
-
-    vehicles: np.ndarray  # the number of each one's
-    summaries: np.ndarray
-    labels: np.ndarray
-    lifts: np.ndarray  # the factory model's probabilities, over its usual ones
+FEWEST_AVERAGES = 3  # in a claim
+SAME_SCENES_WITHIN = 0.1  # the squared gap between two claims' centres, as a share of their spread
+TOLD_APART_FROM = 0.7  # the area under the ROC curve of the factory model's odds between their classes
+OUTVOTED_SHARE = 0.3  # of a vehicle's averages that have a label for the attribute
 
 
-class Dispute(NamedTuple):
-    vehicle: int
+class Claim(NamedTuple):
+    """That these scenes are of this class."""
+
+    vehicle: str
     attribute: str
-    share: float  # of its averages that were outvoted
-    said: str  # the class, most often
-    others_said: str
-    others: list[int]
+    name: str  # of the class
+    centre: np.ndarray
+    spread: float  # the variance of its averages, summed over the channels
+    lifts: dict[str, np.ndarray]  # by class, for each average: the log of the factory's probability over its usual one
+
+    @property
+    def size(self) -> int:
+        return len(self.lifts[self.name])
 
 
-def disputes(schema: Schema, testimony: Testimony) -> Iterator[Dispute]:
-    """Each vehicle that met a scene has one vote on it. The factory model breaks a tie."""
-    for position, (attribute, classes) in enumerate(schema.attributes.items()):
-        labelled = Testimony(*(part[testimony.labels[:, position] != NO_LABEL] for part in testimony))
-        labels, lifts = labelled.labels[:, position], labelled.lifts[:, schema.columns[attribute]]
-        for vehicle in np.unique(labelled.vehicles).tolist():
-            outvoted, opponents = Counter(), Counter()
-            for row, witnesses in _witnesses(labelled, vehicle):
-                votes = np.bincount(labels[[row, *witnesses]], minlength=len(classes))
-                winner = np.lexsort((lifts[row], votes))[-1]
-                if winner != labels[row]:
-                    outvoted[classes[labels[row]], classes[winner]] += 1
-                    opponents.update(labelled.vehicles[witnesses[labels[witnesses] == winner]].tolist())
-            share = outvoted.total() / np.sum(labelled.vehicles == vehicle)
-            if outvoted.total() >= FEWEST_OUTVOTED and share >= OUTVOTED_SHARE:
-                (said, others_said), _ = outvoted.most_common(1)[0]
-                others = [other for other, _ in opponents.most_common(3)]
-                yield Dispute(vehicle, attribute, float(share), said, others_said, others)
+def claims_of(vehicle: str, schema: Schema, averages: Averages, lifts: np.ndarray) -> Iterator[Claim]:
+    for (attribute, classes), labels in zip(schema.attributes.items(), averages.labels.T):
+        for index, name in enumerate(classes):
+            rows = np.flatnonzero(labels == index)
+            if len(rows) >= FEWEST_AVERAGES:
+                summaries = averages.factorys_summaries[rows]
+                by_class = dict(zip(classes, lifts[rows, schema.columns[attribute]].T))
+                yield Claim(
+                    vehicle, attribute, name, summaries.mean(0), float(summaries.var(0, ddof=1).sum()), by_class
+                )
 
 
-def _witnesses(testimony: Testimony, vehicle: int) -> Iterator[tuple[int, np.ndarray]]:
-    """Each row of this vehicle, with the nearest row of every other vehicle that has one near it."""
-    is_own, summaries = testimony.vehicles == vehicle, testimony.summaries
-    own = np.flatnonzero(is_own)
-    if len(own) < FEWEST_OUTVOTED:
-        return
-    squares = np.square(summaries).sum(1)
-    distances = np.sqrt(np.maximum(squares[own, None] + squares - 2 * summaries[own] @ summaries.T, 0))
-    reach = NEAR * np.median(np.sort(distances[:, own], 1)[:, 1])
-    for row, its_distances in zip(own.tolist(), distances):
-        near = np.flatnonzero((its_distances <= reach) & ~is_own)
-        near = near[its_distances[near].argsort()]
-        _, first_of_each = np.unique(testimony.vehicles[near], return_index=True)
-        yield row, near[first_of_each]
+def why_outvoted(own: Sequence[Claim], witnesses: Sequence[Claim]) -> str | None:
+    """Each vehicle that met a claim's scenes has one vote on them. The factory model breaks a tie."""
+    claimed, lost = Counter(), Counter()
+    for claim in own:
+        claimed[claim.attribute] += claim.size
+    for claim in sorted(own, key=lambda one: one.size):
+        voters = [other for other in witnesses if other.vehicle != claim.vehicle and _met_the_same(claim, other)]
+        votes = Counter([claim.name, *(voter.name for voter in voters)])
+        winner = max(votes, key=lambda name: (votes[name], claim.lifts[name].mean()))
+        lost[claim.attribute] += claim.size * (winner != claim.name)
+        if lost[claim.attribute] >= OUTVOTED_SHARE * claimed[claim.attribute]:
+            others = ", ".join([voter.vehicle for voter in voters if voter.name == winner][:3])
+            return f"it says {claim.attribute}={claim.name} of the scenes that others call {winner} ({others})"
+    return None
+
+
+def _met_the_same(claim: Claim, other: Claim) -> bool:
+    if claim.attribute != other.attribute:
+        return False
+    by_chance = claim.spread / claim.size + other.spread / other.size
+    gap = np.square(claim.centre - other.centre).sum() - by_chance
+    if gap > SAME_SCENES_WITHIN * (claim.spread + other.spread):
+        return False
+    own_odds, others_odds = (one.lifts[claim.name] - one.lifts[other.name] for one in (claim, other))
+    return bool(np.mean(own_odds[:, None] > others_odds) < TOLD_APART_FROM)

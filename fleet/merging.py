@@ -31,7 +31,7 @@ from ..train.adaptation.factory import FactoryKnowledge, LabelledFeatures
 from ..train.adaptation.gate import SHIFT_PER_POINT, probe_shift
 from ..train.adaptation.search import Progress, UpdateData, chosen_trial, cost_in_words, gains_in_words, search
 from ..train.adaptation.summaries import probabilities
-from .disputes import Testimony, disputes
+from .disputes import Claim, claims_of, why_outvoted
 from .distilling import changed_by, made_up_frames
 from .learning import Learning, last_layers
 from .report_file import LEARNED, Kept, PassedOver, Report, newest_of_each_vehicle, read_member, shown
@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 
 MOST_AVERAGES, MOST_MADE_UP = 4096, 16_000  # over all vehicles, however many they are
 MADE_UP_A_VEHICLE = 2000
+MOST_WITNESSES = 100  # vehicles
 HARM_FROM = 2.5  # times the gate's limit, which the vehicle's own gate has already held it to
 
 
@@ -57,6 +58,12 @@ class MergedTip(NamedTuple):
     tip: Tip
     familiarity: Familiarity | None
     averages: Averages  # a sample of those that it learned from
+
+
+class _Lesson(NamedTuple):
+    file: str
+    made_up: LabelledFeatures
+    averages: Averages
 
 
 def merge_into(
@@ -80,10 +87,8 @@ class Merge:
         if reports:
             self.knowledge, self.factorys = FactoryKnowledge.of(self.model), last_layers(self.model)
             self._vehicles_tip = copy.deepcopy(self.knowledge.tip)
-            samples = self._screened(reports)
-            reports = [reports[number] for number in samples]
-            if reports:
-                return self._learn(reports, Averages.joined(list(samples.values())))
+            if lessons := self._lessons(*self._screened(reports)):
+                return self._learn(lessons)
         return Merged("skipped", "no report has learning that can be used", [], self.left_out), None
 
     def _reports_with_learning(self, paths: Sequence[Path]) -> list[Kept[str]]:
@@ -107,27 +112,34 @@ class Merge:
                 by_checksum[checksum] = Kept(report.file, report.name, report.number, checksum)
         return list(by_checksum.values())
 
-    def _screened(self, reports: list[Kept[str]]) -> dict[int, Averages]:
-        """A sample of each sound vehicle's averages, by its place among the reports."""
-        samples = {}
-        for number, report in enumerate(track(reports, len(reports), "screening")):
+    def _screened(self, reports: list[Kept[str]]) -> tuple[list[Kept[str]], list[Claim]]:
+        """Those that are sound by themselves, and the claims of as many of them as may be witnesses."""
+        sound, witnesses = [], []
+        for report in track(reports, len(reports), "screening"):
             try:
                 tip, averages = self._read(report)
                 self._refuse_harm(tip, averages)
             except RoadsceneError as error:
                 self._leave_out(report, str(error))
-            else:
-                samples[number] = averages.sample(max(MOST_AVERAGES // len(reports), 1))
-        for dispute in list(disputes(self.model.schema, self._testimony(samples))) if samples else ():
-            if samples.pop(dispute.vehicle, None):
-                others = ", ".join(shown(reports[other].file) for other in dispute.others)
-                reason = (
-                    f"its labels look wrong: on {dispute.share:.0%} of its scenes it is outvoted on "
-                    f"{dispute.attribute}, mostly where it says {dispute.said} and others say {dispute.others_said} "
-                    f"({others})"
-                )
-                self._leave_out(reports[dispute.vehicle], reason)
-        return samples
+                continue
+            sound.append(report)
+            if len(sound) <= MOST_WITNESSES:
+                witnesses += self._claims(report, averages)
+        return sound, witnesses
+
+    def _lessons(self, reports: list[Kept[str]], witnesses: list[Claim]) -> list[_Lesson]:
+        """Each vehicle has an equal share of a fixed number of frames."""
+        lessons, rehearsal = [], self.knowledge.rehearsal
+        for seed, report in enumerate(track(reports, len(reports), "reading")):
+            tip, averages = self._read(report)
+            if reason := why_outvoted(self._claims(report, averages), witnesses):
+                self._leave_out(report, f"its labels look wrong: {reason}")
+                continue
+            old = rehearsal.factorys.cpu().numpy() if rehearsal else averages.factorys_summaries
+            count = max(min(MADE_UP_A_VEHICLE, MOST_MADE_UP // len(reports)), 1)
+            sample = averages.sample(max(MOST_AVERAGES // len(reports), 1))
+            lessons.append(_Lesson(shown(report.file), made_up_frames(tip, averages, old, count, seed), sample))
+        return lessons
 
     def _read(self, report: Kept[str]) -> tuple[Tip, Averages]:
         """The tip is good until the next report is read."""
@@ -158,22 +170,15 @@ class Merge:
                 shift = probe_shift(knowledge.probe_probs.probs[:, columns], on_probes[:, columns])
                 yield attribute, shift / SHIFT_PER_POINT
 
-    def _testimony(self, samples: dict[int, Averages]) -> Testimony:
-        vehicles = np.concatenate([np.full(len(sample.labels), number) for number, sample in samples.items()])
-        averages, usual = Averages.joined(list(samples.values())), self.knowledge.probe_probs.probs
-        probs = probabilities(self.knowledge.tip, averages.factorys_summaries)
-        lifts = probs / (usual.mean(0) + 1e-6) if len(usual) else probs
-        return Testimony(vehicles, averages.factorys_summaries, averages.labels, lifts)
+    def _claims(self, report: Kept[str], averages: Averages) -> list[Claim]:
+        probs, usual = probabilities(self.knowledge.tip, averages.factorys_summaries), self.knowledge.probe_probs.probs
+        lifts = np.log(probs + 1e-9) - (np.log(usual.mean(0) + 1e-9) if len(usual) else 0)
+        return list(claims_of(shown(report.file), self.model.schema, averages, lifts))
 
-    def _learn(self, reports: list[Kept[str]], averages: Averages) -> tuple[Merged, MergedTip | None]:
-        knowledge, count = self.knowledge, max(min(MADE_UP_A_VEHICLE, MOST_MADE_UP // len(reports)), 1)
-        old = knowledge.rehearsal.factorys.cpu().numpy() if knowledge.rehearsal else averages.factorys_summaries
-        lessons = [
-            made_up_frames(*self._read(report), old, count, seed)
-            for seed, report in enumerate(track(reports, len(reports), "reading"))
-        ]
-        summaries = [summary for lesson in lessons for summary in lesson.features]
-        train = LabelledFeatures(summaries, np.concatenate([lesson.labels for lesson in lessons]))
+    def _learn(self, lessons: list[_Lesson]) -> tuple[Merged, MergedTip | None]:
+        knowledge, averages = self.knowledge, Averages.joined([lesson.averages for lesson in lessons])
+        summaries = [summary for lesson in lessons for summary in lesson.made_up.features]
+        train = LabelledFeatures(summaries, np.concatenate([lesson.made_up.labels for lesson in lessons]))
         groups = tuple(map(str, range(len(averages.labels))))
         judged = LabelledFeatures(list(averages.factorys_summaries), averages.labels, groups)
         data = UpdateData(train, judged, LabelledFeatures([], averages.labels[:0]), tests_gain=False)
@@ -181,7 +186,7 @@ class Merge:
             progress = Progress(Path(folder), lambda stage: log.info("%s", stage))
             verdict, tip = search(knowledge, knowledge.tip, data, self.settings, progress)
 
-        files = [shown(report.file) for report in reports]
+        files = [lesson.file for lesson in lessons]
         if tip is None:
             return Merged(verdict.outcome, verdict.reason, [], self.left_out, verdict.trials), None
         trial = chosen_trial(verdict.trials)

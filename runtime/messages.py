@@ -76,6 +76,7 @@ class Outcome(Struct, kw_only=True):
     aligned: list[str] = []  # cameras that it fitted
     teacher_labels: int = 0  # frames that the teacher labelled for it
     set_aside: list[SetAside] = []  # batches that it set aside
+    at_fault: list[int] = []  # batches whose labels may be why it was rejected
 
 
 class Event(Struct):

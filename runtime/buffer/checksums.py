@@ -4,12 +4,14 @@ import hashlib
 import struct
 import zlib
 
+from .shapes import without_aspect
+
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
 def digest_of(png: bytes) -> str:
     """What a picture is known by."""
-    return hashlib.sha256(png).hexdigest()[:32]
+    return hashlib.sha256(without_aspect(png)).hexdigest()[:32]
 
 
 def is_whole_png(png: bytes) -> bool:

@@ -95,6 +95,9 @@ class FrameStore:
     def exists(self, frame: int) -> bool:
         return bool(self.db.query("SELECT 1 FROM frames WHERE id = ?", frame))
 
+    def digest(self, frame: int) -> str | None:
+        return self.db.value("SELECT digest FROM frames WHERE id = ?", frame)
+
     def count_seen(self, after: int = 0) -> int:
         """Frames that came from a camera, later than that one."""
         return self.db.value("SELECT count(*) FROM frames WHERE id > ? AND camera IS NOT NULL", after)

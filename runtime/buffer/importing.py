@@ -26,6 +26,7 @@ from .features import computed_features
 from .frames import NewFrame
 from .labels import Answer, Batch
 from .origins import IMPORT_PREFIX, PERSON, TEACHER_ORIGIN
+from .shapes import with_aspect
 
 _TOGETHER = 64  # short transactions, so that the daemon's labels never wait long
 
@@ -130,7 +131,7 @@ class _Import:
         # An exported picture keeps its bytes, since they are what its frame is found by.
         png = example.path.read_bytes() if exported else b""
         if not exported or digest_of(png) != exported.digest:
-            png = to_png(prepare(image, architecture.size))
+            png = with_aspect(to_png(prepare(image, architecture.size)), image.shape[1] / image.shape[0])
         group = example.named_group or fingerprint(example.path)[:12]
         frame = NewFrame(group, png, architecture.feature_bytes)
         return frame._replace(camera=exported.camera, time=exported.time) if exported else frame

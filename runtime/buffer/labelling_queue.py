@@ -1,7 +1,5 @@
 """Which buffered frames a person should label first."""
 
-from collections.abc import Collection
-
 import numpy as np
 
 from ...core.progress import track
@@ -16,13 +14,13 @@ _NEWEST_CONSIDERED = 5000
 
 
 def labelling_queue(
-    buffer: Buffer, factory: ModelFolder, backend: Backend, tip: LoadedTip, budget: int, skipped: Collection[int] = ()
+    buffer: Buffer, factory: ModelFolder, backend: Backend, tip: LoadedTip, budget: int
 ) -> dict[int, np.ndarray]:
     """Frames that lack some answer, most useful first, each with the model's guess.
 
     The newest frames stand for the deployment, as CAL's targets.
     """
-    done = buffer.labels.answered_in_full(factory.schema) | set(skipped)
+    done = buffer.labels.answered_in_full(factory.schema)
     cameras = {frame.id: frame.camera for frame in buffer.frames.listed()}
     candidates = [frame for frame in buffer.frames.with_picture() if frame not in done][-_NEWEST_CONSIDERED:]
     considered = [*candidates, *sorted(done)[-selection.MAX_TARGETS :]]

@@ -53,6 +53,20 @@ class LabelRecord(NamedTuple):
     batch: int
 
 
+class Mark(NamedTuple):
+    """One label on one frame."""
+
+    frame: int
+    digest: str
+    label: int
+    classes: dict[str, str | None]
+    origin: str
+    rank: int
+    batch: int
+    source: str
+    time: float
+
+
 class BatchRecord(NamedTuple):
     id: int
     source: str
@@ -116,10 +130,33 @@ class LabelStore:
             frames.update(
                 frame for (frame,) in self.db.query("DELETE FROM marks WHERE label = ? RETURNING frame", label)
             )
-        for frame in frames:
-            self.db.execute("DELETE FROM answers WHERE frame = ?", frame)
-            self.db.execute(tables.SETTLE_FRAME, frame)
+        self._settle_again(frames)
         return Labelled(min(chosen), len(frames))
+
+    def withdraw_from(self, frame: int, label: int) -> None:
+        """The label stays on its other frames."""
+        self.db.execute(f"INSERT OR IGNORE INTO withdrawn SELECT {_KEY} FROM labels WHERE id = ?", label)
+        self.db.execute("DELETE FROM marks WHERE frame = ? AND label = ?", frame, label)
+        self._settle_again([frame])
+
+    def given_at(self, origin: str, given_at: float) -> list[int]:
+        """The labels that this origin gave in that very instant."""
+        return [
+            label for (label,) in self.db.query("SELECT id FROM labels WHERE origin = ? AND time = ?", origin, given_at)
+        ]
+
+    def note_withdrawn(self, key: str) -> None:
+        self.db.execute("INSERT OR IGNORE INTO withdrawn VALUES (?)", key)
+
+    def marks(self, frame: int | None = None) -> list[Mark]:
+        """Of one frame, or of all. Of those on one frame, a later one overrules an earlier."""
+        select = f"""SELECT frame, digest, label, classes, origin, rank, batch, source, labels.time
+            FROM marks JOIN labels ON labels.id = label JOIN frames ON frames.id = frame
+            {"" if frame is None else "WHERE frame = ?"} ORDER BY rank, label"""
+        rows = self.db.query(select, *([] if frame is None else [frame]))
+        return [
+            Mark(number, digest, label, json.loads(classes), *rest) for number, digest, label, classes, *rest in rows
+        ]
 
     def was_withdrawn(self, key: str) -> bool:
         return bool(self.db.query("SELECT 1 FROM withdrawn WHERE key = ?", key))
@@ -207,6 +244,11 @@ class LabelStore:
         select = """SELECT batch, source, min(added), count(DISTINCT id), count(DISTINCT frame)
             FROM labels JOIN marks ON label = id GROUP BY batch"""
         return [BatchRecord(*row) for row in self.db.query(select)]
+
+    def _settle_again(self, frames: Iterable[int]) -> None:
+        for frame in frames:
+            self.db.execute("DELETE FROM answers WHERE frame = ?", frame)
+            self.db.execute(tables.SETTLE_FRAME, frame)
 
     def _newest_in_file(self) -> int:
         return self.db.value("SELECT seq FROM sqlite_sequence WHERE name = 'labels'") or 0

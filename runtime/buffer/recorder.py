@@ -21,6 +21,7 @@ from ..troubles import Troubles
 from .buffer import Buffer, Span
 from .frames import NewFrame, boot
 from .sampling import Sampler, is_same_picture
+from .shapes import with_aspect
 
 STRETCH_S = 20  # frames this close in time are held out together
 BREAK_S = 2.0  # a picture is not taken to have lasted through a gap this long
@@ -229,6 +230,7 @@ class Recorder:
         if capture.stamp_ns and capture.stamp_ns > EARLIEST_DATE_S * 1e9:
             captured_at = round(capture.stamp_ns / 1e9, 3)
         feature_bytes = self.model.architecture.feature_bytes
-        new = NewFrame(group, to_png(capture.frame), feature_bytes, worth, capture.camera, captured_at)
+        png = with_aspect(to_png(capture.frame), capture.aspect)
+        new = NewFrame(group, png, feature_bytes, worth, capture.camera, captured_at)
         frame = self.buffer.frames.add(new)
         return frame, self.buffer.frames.add_sighting(frame, capture.camera, capture.captured_ns)

@@ -27,6 +27,7 @@ class Capture(NamedTuple):
     fault: Problem | None
     stamp_ns: int | None = None  # the source's own time for it
     note: object = None  # that a program pushed with it, to have back with its labels
+    aspect: float | None = None  # width over height, before it was prepared
 
 
 def is_covered(frame: np.ndarray) -> bool:
@@ -104,7 +105,8 @@ class Camera:
         elif self.unchanged_s > self.settings.frozen_s:
             fault = problems.FROZEN
         self._seq += 1 + dropped
-        self._newest = Capture(self.name, self._seq, captured_ns, frame, fault, stamp_ns, note)
+        aspect = self.resolution and self.mount.aspect(*self.resolution)
+        self._newest = Capture(self.name, self._seq, captured_ns, frame, fault, stamp_ns, note, aspect or None)
         self.seen_ns, self.problem = captured_ns, None
         self.wake.set()
 

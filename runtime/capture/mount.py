@@ -20,19 +20,23 @@ class Mount:
     def prepare(self, image: np.ndarray, size: int) -> np.ndarray:
         """The network's input. One warp takes the place of `prepare`'s first resize, so it costs little."""
         if not self._is_square:
-            width, height = self._corrected_size(image)
+            width, height = self._corrected_size(image.shape[1], image.shape[0])
             image = self._warp(image, min(width, 2 * size), min(height, 2 * size))
         return prepare(image, size)
 
     def preview(self, image: np.ndarray) -> bytes:
         """The same view as a JPEG, for a person."""
         if not self._is_square:
-            image = self._warp(image, *self._corrected_size(image))
+            image = self._warp(image, *self._corrected_size(image.shape[1], image.shape[0]))
         return to_jpeg(image, PREVIEW_WIDTH)
 
-    def _upright_size(self, image: np.ndarray) -> tuple[float, float]:
+    def aspect(self, width: int, height: int) -> float:
+        """Width over height of that view, for a camera of this resolution."""
+        width, height = self._corrected_size(width, height)
+        return width / height
+
+    def _upright_size(self, width: int, height: int) -> tuple[float, float]:
         """Of the largest level picture with no blank corner. It keeps the camera's proportions."""
-        height, width = image.shape[:2]
         quarter_turns = round(self.settings.rotate / 90)
         if quarter_turns % 2:
             width, height = height, width
@@ -40,15 +44,15 @@ class Mount:
         scale = 1 / (math.cos(tilt) + math.sin(tilt) * max(width / height, height / width))
         return scale * width, scale * height
 
-    def _corrected_size(self, image: np.ndarray) -> tuple[int, int]:
-        width, height = self._upright_size(image)
+    def _corrected_size(self, width: int, height: int) -> tuple[int, int]:
+        upright_width, upright_height = self._upright_size(width, height)
         left, top, right, bottom = self.settings.crop
-        return max(round(width * (right - left)), 1), max(round(height * (bottom - top)), 1)
+        return max(round(upright_width * (right - left)), 1), max(round(upright_height * (bottom - top)), 1)
 
     def _warp(self, image: np.ndarray, width: int, height: int) -> np.ndarray:
         """Each step maps a point of the result back towards the camera's own picture."""
         left, top, right, bottom = self.settings.crop
-        upright_width, upright_height = self._upright_size(image)
+        upright_width, upright_height = self._upright_size(image.shape[1], image.shape[0])
         mirror_x = -1 if self.settings.flip == "horizontal" else 1
         mirror_y = -1 if self.settings.flip == "vertical" else 1
         cos, sin = math.cos(math.radians(self.settings.rotate)), math.sin(math.radians(self.settings.rotate))

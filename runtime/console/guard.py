@@ -9,9 +9,8 @@ from pathlib import Path
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 
-COOKIE = "roadscene_token"
 HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
@@ -30,7 +29,11 @@ class Guard:
         """A refusal, the trade of a token for a cookie, or None to let the request through."""
         host = request.headers.get("host", "")
         has_port = ":" in host and not host.endswith("]")  # a bare IPv6 address has colons too
-        if not self._is_own(host.rpartition(":")[0] if has_port else host):
+        name, _, port = host.rpartition(":") if has_port else (host, "", "80")
+        cookie = (
+            f"roadscene_token_{port if port.isdecimal() else 80}"  # a browser sends a host's cookies to all its ports
+        )
+        if not self._is_own(name):
             return PlainTextResponse("Open the console by its address, not by another host name.", 403)
         followed_link = request.method == "GET" and request.url.path == "/"
         from_another_site = request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
@@ -39,9 +42,9 @@ class Guard:
             return PlainTextResponse("The console takes no request from another origin.", 403)
         if followed_link and self._is_token(request.query_params.get("token")):
             response = RedirectResponse("/", 303)
-            response.set_cookie(COOKIE, self.token, httponly=True, samesite="lax")
+            response.set_cookie(cookie, self.token, httponly=True, samesite="lax")
             return response
-        if self._is_token(request.cookies.get(COOKIE)) or (self.on_loopback and _peer_uid(request) in (0, os.getuid())):
+        if self._is_token(request.cookies.get(cookie)) or (self.on_loopback and _peer_uid(request) in (0, os.getuid())):
             return None
         return PlainTextResponse("Open the address that `roadscene console` printed, with its token.", 401)
 

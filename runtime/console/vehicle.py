@@ -13,6 +13,7 @@ from ..client import Control
 from ..control.commands import Commands
 from ..messages import View, ViewRequest
 from ..state import State
+from ..troubles import SURVIVABLE
 
 TIMELINE_S = 300
 SAMPLE_EVERY_S = 0.5
@@ -35,6 +36,30 @@ class Vehicle:
             return self._control.send(ViewRequest(picture_of), View)
         except RoadsceneError:
             return None
+
+    def jpeg(self, camera: str) -> bytes | None:
+        view = self.view(camera)
+        return view.jpeg if view else None
+
+    def start_update(self) -> None:
+        """With the daemon stopped it runs under this console. Either way `status` gives its stage."""
+        if self.state.running:
+            self.commands.control.start_update()
+            return
+        failures: list[BaseException] = []
+
+        def update() -> None:
+            try:
+                self.commands.update()
+            except SURVIVABLE as error:
+                failures.append(error)
+
+        thread = threading.Thread(target=update, name="update", daemon=True)
+        thread.start()
+        while thread.is_alive() and self.commands.status().update.state == "idle":
+            thread.join(0.05)
+        if failures:
+            raise failures[0]
 
     def timeline(self, camera: str) -> list[Sample]:
         now, samples = time.monotonic(), []

@@ -5,6 +5,7 @@ torch takes seconds to import, so that waits until a step needs it.
 """
 
 import sys
+from collections import Counter
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -31,6 +32,9 @@ from .workbench import Assignment, Workbench
 if TYPE_CHECKING:
     from ...models.network import Tip
     from .teaching import Teaching
+
+
+MOST_AT_FAULT = 5
 
 
 class Learned(NamedTuple):
@@ -79,6 +83,7 @@ class Update:
             teacher_labels=teacher_labels,
             newest_label=self.newest_label,
             set_aside=[(entry.batch, entry.source, entry.reason) for entry in self.set_aside],
+            at_fault=verdict.at_fault,
         )
 
     @cached_property
@@ -137,6 +142,11 @@ class Update:
         if learned is None and (worst := next((doubt for doubt in doubts if doubt.sure_share >= SOME), None)):
             command = f"`roadscene label --withdraw-batch {worst.batches[0]}`"
             verdict.reason += f". Note that {worst}; if they are wrong, run {command}"
+            verdict.at_fault = worst.batches[:MOST_AT_FAULT]
+        elif learned is None and verdict.trials and (harmed := verdict.trials[-1].harmed):
+            new = [frame for frame in frames.new_train if not frame.labels.keys().isdisjoint(harmed)]
+            by_size = Counter(batch for frame in new or frames.new_train for batch in frame.batches)
+            verdict.at_fault = [batch for batch, _ in by_size.most_common(MOST_AT_FAULT)]
         return verdict, learned
 
     @property

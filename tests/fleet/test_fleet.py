@@ -13,8 +13,7 @@ from msgspec.structs import replace
 from safetensors.numpy import load
 from support import Daemon, as_json, drive, import_table, make_table, roadscene, write_clip
 
-from roadscene.fleet.disputes import Testimony as Said
-from roadscene.fleet.disputes import disputes
+from roadscene.fleet.disputes import claims_of, why_outvoted
 from roadscene.fleet.learning import Learning, last_layers
 from roadscene.fleet.ranking import rank
 from roadscene.fleet.report_file import LEARNED, read_member, read_report, write_report
@@ -167,15 +166,19 @@ def test_a_report_with_any_byte_changed_is_read_or_named(fleet, data):
     )
 
 
-def outvoted(scenes, classes, lifts=(1, 1, 1)):
-    """Each vehicle has ten averages around its scene, all of one class."""
-    noise = np.random.default_rng(0).normal(size=(10 * len(scenes), 20))
-    summaries, labels = noise + 10 * np.repeat(scenes, 10)[:, None], np.repeat(classes, 10)[:, None]
-    said = Said(np.arange(len(noise)) // 10, summaries, labels, np.tile(lifts, (len(noise), 1)))
-    return [(one.vehicle, one.said, one.others_said) for one in disputes(Schema.of({"weather": "abc"}), said)]
+def outvoted(scenes, classes, lifts=None):
+    """Each vehicle has ten averages around its scene, all of one class. By default the factory leans to class b."""
+    random, claims = np.random.default_rng(0), []
+    for number, (scene, label) in enumerate(zip(scenes, classes)):
+        summaries = random.normal(scene, 1, (10, 200))
+        averages = Averages(summaries, summaries, summaries, np.full((10, 1), label), np.ones((10, 1), bool))
+        its_lifts = np.tile(lifts[number] if lifts else (0, 1, 0), (10, 1))
+        claims += claims_of(str(number), Schema.of({"weather": "abc"}), averages, its_lifts)
+    return [claim.vehicle for claim in claims if why_outvoted([claim], claims)]
 
 
 def test_a_vehicle_is_outvoted_only_by_those_that_met_the_same_scenes():
     assert outvoted([0, 1, 2], [0, 1, 2]) == []
-    assert outvoted([0, 0, 0, 1], [0, 1, 0, 1], lifts=(1, 9, 1)) == [(1, "b", "a")]
-    assert outvoted([0, 0], [0, 1], lifts=(1, 9, 1)) == [(0, "a", "b")]
+    assert outvoted([0, 0, 0, 1], [0, 1, 0, 1]) == ["1"]
+    assert outvoted([0, 0], [0, 1]) == ["0"]
+    assert outvoted([0, 0], [0, 1], lifts=[(0.5, 1, 0), (0, 1, 0)]) == []  # the factory sees more of `a` in the first

@@ -18,3 +18,4 @@ class Verdict(msgspec.Struct):
     teacher_labels: int = 0
     newest_label: int | None = None  # that it could learn from, the teacher's included
     set_aside: list[tuple[int, str, str]] = []  # each batch, with its source and the reason
+    at_fault: list[int] = []  # batches

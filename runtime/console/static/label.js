@@ -1,110 +1,101 @@
-import { ask, attempt, byId, make, percent, tell } from "./page.js";
+// The Label tab: one picture at a time.
 
-let questions = null, at = 0, chosen = 0, searching = false;
-let steps = Promise.resolve();
+import { canUndo, refresh, send, undoLast } from "./answers.js";
+import { isCorrecting, labelledTile } from "./correction.js";
+import { Editor } from "./editor.js";
+import { attempt, byId, counted, enable, isShown, onKeys, onPress, redraw } from "./page.js";
+import { ask } from "./server.js";
 
-// Keys may come faster than answers are saved. Each step waits for the one before.
-const step = (action) => (steps = steps.then(() => attempt("label", action)).then(draw));
+const SHOWN_ANSWERED = 14;
+const editor = new Editor(byId("question"), byId("accept"), draw);
+const everAsked = new Map();
+let waiting = [], skipped = [], saved = 0, isBusy = false, isSearching = false;
 
-export function openLabelling() {
-  if (!questions?.length) step(search);
+export async function openLabel() {
+  byId("accept").focus({ preventScroll: true });
+  await work(search);
+}
+
+// A key that comes while the last one is at work is dropped, since it was meant for a picture that has gone.
+async function work(action) {
+  if (isBusy) return;
+  isBusy = true;
+  draw();
+  await attempt(action);
+  isBusy = false;
+  draw();
+  await drawAnswered().catch(() => {});
 }
 
 async function search() {
-  searching = true;
-  draw();
+  const wereSkipped = new Set(skipped.map(({ key }) => key));
+  isSearching = true;
+  [waiting, skipped, saved] = [[], [], 0];
+  editor.show(null);
   try {
-    questions = await ask("questions");
+    editor.setAttributes(await ask("attributes"));
+    waiting = (await ask("questions")).sort((a, b) => wereSkipped.has(a.key) - wereSkipped.has(b.key));
   } finally {
-    searching = false;
+    isSearching = false;
   }
-  at = chosen = 0;
-  for (const question of questions) {
-    question.answer = {};
-    for (const [attribute, probs] of Object.entries(question.probs)) {
-      const known = Object.hasOwn(question.labels, attribute) && question.labels[attribute];
-      question.answer[attribute] = known || Object.keys(probs).reduce((a, b) => (probs[b] > probs[a] ? b : a));
-    }
-  }
+  for (const picture of waiting) everAsked.set(picture.key, picture);
+  editor.show(waiting[0]);
 }
 
-async function accept(skipping = false) {
-  const question = questions?.[at];
-  if (!question) return;
-  await tell("answer", { id: question.id, labels: skipping ? {} : question.answer });
-  at += 1;
-  chosen = 0;
+async function accept() {
+  const picture = waiting[0], labels = JSON.stringify(picture.labels);
+  try {
+    await send([[picture, Object.fromEntries(editor.choices)]]);
+  } catch (error) {
+    await refresh(picture);
+    if (JSON.stringify(picture.labels) !== labels) editor.show(picture);
+    throw error;
+  }
+  saved += 1;
+  waiting.shift();
+  editor.show(waiting[0]);
+}
+
+function skip() {
+  skipped.push(waiting.shift());
+  editor.show(waiting[0]);
 }
 
 async function undo() {
-  if (at === 0) return;
-  await tell("undo", { id: questions[at - 1].id });
-  at -= 1;
-  chosen = 0;
-}
-
-function move(by) {
-  const count = Object.keys(questions?.[at]?.probs ?? {}).length || 1;
-  chosen = (chosen + by + count) % count;
-}
-
-// Gives the chosen attribute its class of that index, or none, and goes on to the next attribute.
-function choose(index) {
-  const [attribute, probs] = Object.entries(questions?.[at]?.probs ?? {})[chosen] ?? [];
-  const label = index === null ? null : Object.keys(probs ?? {})[index];
-  if (!attribute || label === undefined) return;
-  questions[at].answer[attribute] = label;
-  move(1);
+  const [{ key, classes }] = await undoLast();
+  const picture = everAsked.get(key) ?? { key, labels: [], guess: {} };
+  await refresh(picture);
+  saved = Math.max(saved - 1, 0);
+  skipped = skipped.filter((other) => other.key !== key);
+  waiting = [picture, ...waiting.filter((other) => other.key !== key)];
+  editor.show(picture, classes);
 }
 
 function draw() {
-  const question = searching ? undefined : questions?.[at];
-  byId("question").hidden = !question;
-  byId("more").hidden = Boolean(question) || searching;
-  byId("accept").disabled = byId("skip").disabled = !question;
-  byId("undo").disabled = at === 0;
-  byId("attributes").replaceChildren(...Object.entries(question?.probs ?? {}).map((entry, row) => choices(question, row, ...entry)));
-  if (question) {
-    const source = `api/picture?id=${question.id}`;
-    if (byId("question").getAttribute("src") !== source) byId("question").src = source;
-    byId("progress").textContent = `${at + 1} of ${questions.length}`;
-  } else if (searching) byId("progress").textContent = "Choosing the frames most worth labelling…";
-  else byId("progress").textContent = at ? `All ${at} are done.` : "There is nothing to label.";
+  const isOver = !waiting.length && !isSearching;
+  enable(byId("accept"), !isBusy && editor.hasBeenSeen && editor.choices.size > 0);
+  enable(byId("skip"), !isBusy && waiting.length > 0);
+  enable(byId("undo"), !isBusy && canUndo());
+  byId("more").hidden = !isOver;
+  byId("more").textContent = skipped.length ? "Ask the skipped ones again" : "Look for more";
+  byId("question").querySelector(".attributes").hidden = byId("question").querySelector(".frame").hidden = isOver;
+  const counts = `${saved} saved, ${skipped.length} skipped`;
+  if (isSearching) byId("progress").textContent = "Choosing the pictures most worth labelling…";
+  else if (!isOver) byId("progress").textContent = `${counted(waiting.length, "picture")} to go. ${counts}.`;
+  else byId("progress").textContent = saved || skipped.length ? `That was the last. ${counts}.` : "There is nothing to label.";
 }
 
-function choices(question, row, attribute, probs) {
-  const button = (index, label, key, ...text) => {
-    const onclick = () => step(() => ((chosen = row), choose(index)));
-    const shortcut = key ? [make("kbd", {}, key), " "] : [];
-    return make("button", { ariaPressed: question.answer[attribute] === label, onclick }, ...shortcut, ...text);
-  };
-  const classes = Object.entries(probs).map(([label, p], index) =>
-    button(index, label, index < 9 && `${index + 1}`, label, p >= 0.05 ? make("small", {}, ` ${percent(p)}`) : ""),
-  );
-  return make(
-    "div",
-    { className: row === chosen ? "attribute chosen" : "attribute" },
-    make("h2", {}, attribute),
-    make("div", { className: "choices" }, ...classes, button(null, null, "X", "cannot tell")),
-  );
+async function drawAnswered() {
+  const pictures = (await ask("browse", { origin: "console" })).pictures.slice(0, SHOWN_ANSWERED);
+  byId("answered-title").hidden = !pictures.length;
+  redraw(byId("answered"), pictures, () => pictures.map((picture) => labelledTile(picture, drawAnswered, false)));
 }
 
-const KEYS = {
-  enter: () => accept(),
-  s: () => accept(true),
-  z: undo,
-  x: () => choose(null),
-  arrowup: () => move(-1),
-  arrowdown: () => move(1),
-};
+const press = (id) => () => (byId("accept").focus({ preventScroll: true }), byId(id).click());
+const SHORTCUTS = { enter: press("accept"), s: press("skip"), z: press("undo") };
 
-addEventListener("keydown", (event) => {
-  const action = /^[1-9]$/.test(event.key) ? () => choose(event.key - 1) : KEYS[event.key.toLowerCase()];
-  if (!action || byId("label").hidden || searching || event.ctrlKey || event.metaKey || event.altKey) return;
-  event.preventDefault();
-  if (!event.repeat) step(action); // a held key must not accept guesses that nobody saw
-});
-byId("accept").onclick = () => step(KEYS.enter);
-byId("skip").onclick = () => step(KEYS.s);
-byId("undo").onclick = () => step(undo);
-byId("more").onclick = () => step(search);
+onKeys(() => isShown("label") && !isCorrecting(), (key) => SHORTCUTS[key] ?? editor.actionFor(key));
+onPress("accept", () => work(accept));
+onPress("skip", skip);
+onPress("undo", () => work(undo));
+onPress("more", openLabel);

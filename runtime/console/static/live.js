@@ -1,88 +1,105 @@
-import { ask, byId, make, notice, percent, redraw, repeat } from "./page.js";
+// The Live tab, and the daemon's and the cameras' troubles on every tab.
 
-const GAP_S = 2;
-const hues = new Map();
-let camera = "";
+import { byId, clearFailures, isShown, make, notice, percent, redraw, repeat, sentence } from "./page.js";
+import { about, ask } from "./server.js";
+import { drawTimeline } from "./timeline.js";
 
-export function watchLive(timelineSeconds) {
-  repeat("view", 150, async () => {
-    let view = null;
+const STATES = {
+  ok: "is working",
+  no_signal: "has no signal",
+  covered: "is covered",
+  frozen: "is frozen",
+  late: "is running late",
+  unrecognised: "sees no road",
+  ended: "has ended",
+  backend_failed: "is not being labelled",
+};
+const WITHOUT_PICTURE = ["no_signal", "ended", "late"];
+const cards = new Map();
+let view = null, wasAway = false, timelineCamera = null, topics = [];
+
+const inWords = (name, { state }) => `${name} ${STATES[state] ?? `is not valid (${state})`}`;
+
+export function watchLive() {
+  repeat("view", 250, async () => {
     try {
-      view = await ask("view", byId("live").hidden ? {} : { camera });
+      view = await ask("view");
       notice("daemon", view ? "" : "The daemon is away, so there are no live labels. Labelling and versions still work.");
+    } catch (error) {
+      view = null;
+      throw error;
     } finally {
-      drawView(view);
+      if (view && wasAway) clearFailures();
+      wasAway = !view;
+      tellTroubles();
+      drawCameras();
     }
   });
+  repeat("pictures", 100, async () => {
+    for (const name of isShown("live") ? [...cards.keys()] : []) await drawPicture(name);
+  });
   repeat("timeline", 1000, async () => {
-    if (!byId("live").hidden) drawTimeline(await ask("timeline", { camera }), timelineSeconds);
+    if (isShown("live") && timelineCamera) drawTimeline(await ask("timeline", { camera: timelineCamera }), about.timeline_s);
   });
 }
 
-function drawView(view) {
-  const cameras = Object.keys(view?.status.cameras ?? {});
-  if (view && !cameras.includes(camera)) camera = cameras[0];
-  const frame = view?.frames[camera], figures = view?.status.cameras[camera];
-  const troubles = Object.entries(view?.status.troubles ?? {});
-  notice("troubles", troubles.map(([part, reason]) => `Trouble with ${part}: ${reason}`).join(" "));
-  byId("version").textContent = view ? `${view.status.model} on ${view.status.backend}` : "";
-  redraw(byId("cameras"), [cameras, camera], () =>
-    cameras.length < 2 ? [] : cameras.map((name) => make("button", { ariaPressed: name === camera, onclick: () => (camera = name) }, name)),
-  );
-  if (view?.jpeg && frame?.reason !== "no_signal") byId("camera").src = `data:image/jpeg;base64,${view.jpeg}`;
-  else byId("camera").removeAttribute("src");
-  const { p50 = "–", p99 = "–" } = figures?.latency_ms ?? {};
-  byId("figures").textContent = figures
-    ? `${camera} · ${figures.rate} frames a second · latency ${p50} ms, p99 ${p99} ms · ${figures.drops} dropped`
-    : "";
-  byId("readings").replaceChildren(...Object.entries(frame?.attributes ?? {}).map((entry) => reading(frame, ...entry)));
+function tellTroubles() {
+  const { cameras = {}, troubles = {}, paused } = view?.status ?? {};
+  const faulty = Object.entries(cameras).filter(([, camera]) => camera.state !== "ok");
+  const now = new Map([
+    ...faulty.map(([name, camera]) => [`camera ${name}`, `Camera ${inWords(name, camera)}: ${camera.detail}.`]),
+    ...Object.entries(troubles).map(([part, reason]) => [`trouble ${part}`, `Trouble with ${part}: ${reason}.`]),
+    ["paused", paused ? "The buffer is paused, and keeps no new frame until `roadscene buffer resume`." : ""],
+  ]);
+  for (const topic of new Set([...topics, ...now.keys()])) notice(topic, now.get(topic) ?? "");
+  topics = [...now.keys()];
+  byId("version").textContent = view ? [view.status.release, view.status.model, view.status.backend].filter(Boolean).join(" · ") : "";
 }
 
-function reading(frame, attribute, { label, confidence }) {
-  return make(
-    "div",
-    { className: "reading" },
-    make("span", { className: "quiet" }, attribute),
-    make("strong", { className: frame.valid ? "" : "bad" }, frame.valid ? (label ?? "unsure") : `not valid: ${frame.reason}`),
-    make("span", {}, frame.valid ? percent(confidence) : ""),
-    make("progress", { value: confidence ?? 0, ariaLabel: `${attribute} confidence` }),
-  );
+function drawCameras() {
+  const names = Object.keys(view?.status.cameras ?? {});
+  redraw(byId("cameras"), names, () => (cards.clear(), names.map(newCard)));
+  if (view && !names.includes(timelineCamera)) timelineCamera = names[0];
+  const choice = (name) => make("button", { ariaPressed: String(name === timelineCamera), onclick: () => (timelineCamera = name) }, name);
+  redraw(byId("timeline-cameras"), [names, timelineCamera], () => (names.length < 2 ? [] : names.map(choice)));
+  for (const name of names) drawCard(name, view.status.cameras[name], view.frames[name]);
 }
 
-function drawTimeline(samples, seconds) {
-  const attributes = new Set(samples.flatMap((sample) => Object.keys(sample.labels)));
-  const rows = [...attributes].flatMap((attribute) => {
-    const found = stretches(samples, attribute), labels = [...new Set(found.map(({ label }) => label))].sort();
-    return [
-      make("span", { className: "quiet" }, attribute),
-      make("div", { className: "track" }, ...found.map((stretch) => bar(stretch, seconds))),
-      make("div", { className: "key" }, ...labels.map((label) => coloured(label, label))),
-    ];
-  });
-  const axis = make("div", { className: "axis quiet" }, make("span", {}, `${seconds / 60} min ago`), make("span", {}, "now"));
-  byId("timeline").replaceChildren(...rows, axis);
+function newCard(name) {
+  const card = { title: make("h2"), frame: make("div", { className: "frame" }), familiarity: make("p"), figures: make("p", { className: "quiet" }) };
+  card.readings = make("div", { className: "readings" });
+  const beside = make("div", {}, card.familiarity, card.readings, card.figures);
+  card.node = make("article", { className: "camera" }, make("div", {}, card.title, card.frame), beside);
+  cards.set(name, card);
+  return card.node;
 }
 
-function stretches(samples, attribute) {
-  const found = [];
-  for (const { age_s, labels } of samples) {
-    const last = found.at(-1), follows = last && last.to - age_s < GAP_S;
-    if (follows) last.to = age_s;
-    if (!follows || last.label !== labels[attribute]) found.push({ label: labels[attribute], from: age_s, to: age_s });
-  }
-  return found.filter((stretch) => stretch.label);
+function drawCard(name, camera, frame) {
+  const card = cards.get(name), isWorking = camera.state === "ok", { p50 = "–", p99 = "–" } = camera.latency_ms;
+  card.node.classList.toggle("faulty", !isWorking);
+  Object.assign(card.title, { textContent: inWords(name, camera), className: isWorking ? "" : "bad" });
+  if (WITHOUT_PICTURE.includes(camera.state)) card.frame.replaceChildren(make("span", {}, "No picture"));
+  card.familiarity.replaceChildren(...(isWorking ? familiarity(frame, camera.shares) : sentence(`${camera.detail}.`)));
+  card.readings.replaceChildren(...Object.entries(frame?.valid ? frame.attributes : {}).flatMap(reading));
+  card.figures.textContent = `${camera.rate} frames a second · ${p50} ms, p99 ${p99} ms · ${camera.drops} dropped`;
 }
 
-function coloured(label, ...text) {
-  if (!hues.has(label)) hues.set(label, 137.5 * hues.size);
-  const node = make("span", { title: label }, ...text);
-  node.style.background = `hsl(${hues.get(label)} 60% 74%)`;
-  return node;
+function familiarity(frame, { unfamiliar }) {
+  if ((frame?.familiar ?? null) === null) return [make("span", { className: "quiet" }, "This model cannot say what is familiar.")];
+  const now = make("strong", { className: frame.familiar ? "good" : "bad" }, frame.familiar ? "Familiar" : "Unfamiliar");
+  return [now, make("span", { className: "quiet" }, ` · lately ${percent(unfamiliar ?? 0)} unfamiliar`)];
 }
 
-function bar({ label, from, to }, seconds) {
-  const node = coloured(label);
-  node.style.right = percent(to / seconds, 2);
-  node.style.width = percent((from - to + 0.5) / seconds, 2);
-  return node;
+function reading([attribute, { label, confidence }]) {
+  const shown = label ? make("strong", {}, label) : make("em", {}, "unsure");
+  return [make("span", { className: "quiet" }, attribute), shown, make("span", {}, percent(confidence))];
+}
+
+async function drawPicture(name) {
+  const hasPicture = () => view?.status.cameras[name] && !WITHOUT_PICTURE.includes(view.status.cameras[name].state);
+  const jpeg = hasPicture() && (await ask("camera", { camera: name }));
+  if (!jpeg) return;
+  const image = make("img", { alt: `What camera ${name} sees`, src: URL.createObjectURL(jpeg) });
+  await image.decode().finally(() => URL.revokeObjectURL(image.src));
+  if (hasPicture()) cards.get(name)?.frame.replaceChildren(image);
 }
