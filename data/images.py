@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from ..core.errors import RoadsceneError
+from ..core.progress import warn_once
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".jpe", ".jpeg", ".jfif", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 MAX_IMAGE_BYTES = 128 << 20
@@ -42,6 +43,8 @@ def to_eight_bits(values: np.ndarray) -> np.ndarray:
     """Cameras put 10, 12 or 14 bits in 16, and do not say so. The brightest value tells which."""
     brightest = int(values.max())
     bits = next(bits for bits in (8, 10, 12, 14, 16) if brightest < 1 << bits)
+    if bits < 16:
+        warn_once(f"a 16-bit picture uses only {bits} bits, and is read so; if it is just very dark, save it with 8")
     return (values >> (bits - 8)).astype(np.uint8)
 
 

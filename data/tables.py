@@ -2,8 +2,9 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ..core.errors import RoadsceneError
 from ..core.storage import write_atomic
@@ -28,7 +29,7 @@ def read_table(path: Path, needed_column: str = "path") -> Iterator[tuple[int, d
     lines = read_text(path, MAX_TABLE_BYTES).split("\n")
     try:
         start, delimiter = _find_header(lines, path, needed_column)
-        rows = csv.reader((f"{line}\n" for line in lines[start:]), delimiter=delimiter, skipinitialspace=True)
+        rows = _rows_of(lines[start:], delimiter)
         header = [canonical(cell) for cell in next(rows)]
         if repeated := [name for name in header if name and header.count(name) > 1]:
             raise RoadsceneError(f"{path} has two columns named {repeated[0]!r}; remove or rename one")
@@ -47,8 +48,37 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]
     """A cell that a spreadsheet would run as a formula gets an apostrophe, which `read_table` takes off."""
     text = io.StringIO()
     for row in [header, *rows]:
-        csv.writer(text).writerow(f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell for cell in row)
+        csv.writer(text).writerow(map(_escaped, row))
     write_atomic(path, text.getvalue().encode("utf-8-sig"))
+
+
+def edit_table(path: Path, changes: Mapping[int, Mapping[str, str]]) -> None:
+    """Sets cells by `read_table`'s line numbers and column names. A title, the delimiter and all other cells stay."""
+    lines = read_text(path, MAX_TABLE_BYTES).split("\n")
+    start, delimiter = _find_header(lines, path, "path")
+    reader = _rows_of(lines[start:], delimiter)
+    rows: dict[int, list[str]] = {}
+    for row in reader:
+        rows[start + reader.line_num] = row
+    header = next(iter(rows.values()))
+    for line, cells in changes.items():
+        for name, cell in cells.items():
+            if name not in map(canonical, header):
+                header.append(name)
+            rows[line] += [""] * (len(header) - len(rows[line]))
+            rows[line][list(map(canonical, header)).index(name)] = _escaped(cell)
+    text = io.StringIO("".join(f"{line}\r\n" for line in lines[:start]))
+    text.seek(0, io.SEEK_END)
+    csv.writer(text, delimiter=delimiter).writerows(row for row in rows.values() if row)
+    write_atomic(path, text.getvalue().encode("utf-8-sig"))
+
+
+def _rows_of(lines: list[str], delimiter: str) -> Any:
+    return csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
+
+
+def _escaped(cell: str) -> str:
+    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell
 
 
 def _unescaped(cell: str) -> str:

@@ -72,6 +72,10 @@ class State:
     def existing(cls, path: str | Path | None) -> "State":
         state = cls(path)
         if state.record() is None:
+            if state.claimed:
+                raise RoadsceneError(
+                    f"the daemon on {state.path} is still preparing its first model; try again shortly"
+                )
             raise RoadsceneError(f"{state.path} is not a state folder; check --state, or let `roadscene run` make it")
         return state
 

@@ -15,7 +15,7 @@ IMAGES_PER_CENTRE = 8
 FAMILIAR_SHARE = 0.97  # of the images that it is widened to
 _WIDENINGS = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _LEAST_SHRINKAGE = 0.002
-_SCATTER = 1.0
+_SCATTER = 3.0  # times the difference between two averages
 
 
 def fit(train: np.ndarray, held_out: np.ndarray) -> Familiarity | None:

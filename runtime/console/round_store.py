@@ -17,7 +17,7 @@ from ...core.storage import fingerprint, read_record, write_record
 from ...data.examples import NO_LABEL_CELLS, NOT_ATTRIBUTES
 from ...data.guesses import read_guesses
 from ...data.images import read_image, to_jpeg
-from ...data.tables import read_table, write_table
+from ...data.tables import edit_table, read_table
 from ...models.schema import CANNOT_TELL, Schema, canonical
 from ..buffer.origins import CONSOLE
 from .store import Answer, Attribute, Classes, Label, Picture, refuse_if_answered_meanwhile
@@ -74,7 +74,9 @@ class RoundStore:
         return [picture for picture in self._pictures() if picture.labels]
 
     def jpeg(self, key: str, width: int) -> bytes:
-        return to_jpeg(read_image(self.table.parent / self._row(self._rows(), key)["path"].replace("\\", "/")), width)
+        return to_jpeg(
+            read_image(self.table.resolve().parent / self._row(self._rows(), key)["path"].replace("\\", "/")), width
+        )
 
     def answer(self, answer: Answer) -> None:
         with self._editing() as (rows, journal):
@@ -117,16 +119,17 @@ class RoundStore:
     def _editing(self) -> Iterator[tuple[list[Row], _Journal]]:
         """The table is written first: an answer that a power cut keeps out of the journal is still a label."""
         with locked(self.table.with_suffix(".lock")):
-            rows, journal = self._rows(), self._journal()
-            yield rows, journal
-            if rows != self._rows():
-                header = list(dict.fromkeys(name for row in rows for name in row))
-                write_table(self.table, header, [[row.get(name, "") for name in header] for row in rows])
+            before, journal = dict(read_table(self.table)), self._journal()
+            after = {line: dict(row) for line, row in before.items()}
+            yield list(after.values()), journal
+            changes = {line: dict(row.items() - before[line].items()) for line, row in after.items()}
+            if any(changes.values()):
+                edit_table(self.table, changes)
             write_record(self._journal_file, journal)
 
     def _pictures(self) -> list[Picture]:
         rows, latest = self._rows(), self._journal().latest()
-        attributes, pictures = self._attribute_names(rows), []
+        attributes, pictures = self._attribute_names(rows), {}
         for row in rows:
             typed = Label(IN_THE_TABLE, {}, "the table", "person")
             answered = Label(AT_THE_CONSOLE, {}, CONSOLE, "person")
@@ -137,8 +140,8 @@ class RoundStore:
                 else:
                     typed.classes[attribute] = name
             labels = [label for label in (typed, answered) if label.classes]
-            pictures.append(Picture(_key(row), labels, self.guesses.get(row["path"], {})))
-        return pictures
+            pictures.setdefault(_key(row), Picture(_key(row), labels, self.guesses.get(row["path"], {})))
+        return list(pictures.values())
 
     def _checked(self, classes: Classes, rows: list[Row]) -> Classes:
         added = self._attribute_names(rows)[len(self._schema.attributes) :]

@@ -10,7 +10,7 @@ import sysconfig
 import cv2
 import numpy as np
 import pytest
-from support import ROOT, picture, roadscene, until
+from support import ROOT, blocks, picture, roadscene, until
 
 from roadscene.data import rendered_drive
 from roadscene.engines.backend import MAX_INT8_LOSS
@@ -64,15 +64,23 @@ def test_installed_outside_the_checkout_the_demo_runs(way, tmp_path):
     )
     (site,) = venv.glob("lib/*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    for folder in ("cli", "configs", "core", "data", "drives", "engines", "export", "models", "runtime", "train"):
+    for folder in (
+        "cli",
+        "configs",
+        "core",
+        "data",
+        "drives",
+        "engines",
+        "export",
+        "fleet",
+        "models",
+        "runtime",
+        "train",
+    ):
         source = {path.relative_to(ROOT) for path in (ROOT / folder).rglob("*.*") if path.suffix != ".pyc"}
         assert way == "git" or [path for path in source if not (site / "roadscene" / path).exists()] == []
     shown = subprocess.check_output([venv / "bin/roadscene", "demo"], cwd=tmp_path, text=True)
     assert "A rendered drive" in shown and re.search("time_of_day=daytime.*time_of_day=night", shown, re.DOTALL)
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def test_the_examples_in_the_readme_and_on_subscribing_run(tmp_path, default_port):

@@ -12,7 +12,7 @@ from roadscene.core.errors import RoadsceneError
 from roadscene.data.examples import check_examples, classes_in, read_examples, read_for, take_split
 from roadscene.data.images import images_in, read_image
 from roadscene.data.splits import hold_out, training_splits
-from roadscene.data.tables import read_table, write_table
+from roadscene.data.tables import edit_table, read_table, write_table
 from roadscene.models.schema import Schema, canonical
 
 CLEAN = "path,split,group,time_of_day,junction\nin/a.jpg,train,x,dawn_dusk,none\nin/b.jpg,test,y,night,na\n"
@@ -193,3 +193,12 @@ def test_a_cell_that_looks_like_a_formula_stays_text(tmp_path):
     write_table(tmp_path / "t.csv", ["path", "origin"], [["-a.png", "=1+1"]])
     assert "'-a.png,'=1+1" in (tmp_path / "t.csv").read_text()
     assert list(read_table(tmp_path / "t.csv")) == [(2, {"path": "-a.png", "origin": "=1+1"})]
+
+
+def test_editing_a_table_keeps_its_title_its_delimiter_and_its_other_cells(tmp_path):
+    table = tmp_path / "round.csv"
+    table.write_text('Round 1\nPath;Road Type;\na.png;;"two\nlines"\n\nb.png;Dirt;no name\n')
+    (first, _), _ = read_table(table)
+    edit_table(table, {first: {"road_type": "=x", "lane": "left"}})
+    expected = 'Round 1\nPath;Road Type;;lane\na.png;\'=x;"two\nlines";left\nb.png;Dirt;no name\n'
+    assert table.read_text(encoding="utf-8-sig") == expected

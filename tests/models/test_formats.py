@@ -11,8 +11,12 @@ from support import ROOT, as_json, roadscene
 
 from roadscene.core.errors import RoadsceneError
 from roadscene.engines.choice import open_backend
+from roadscene.export.signing import refuse_untrusted
+from roadscene.fleet.learning import Learning, last_layers
+from roadscene.fleet.report_file import LEARNED, read_member
 from roadscene.models.checkpoint import load_network
 from roadscene.models.manifest import MANIFEST, ModelFolder
+from roadscene.runtime.console.round_store import RoundStore
 
 ARCHIVES = sorted((ROOT / "tests/formats").glob("*.tar.xz"))
 JSON = st.sampled_from([None, True, 0, -1, 1, 3, 64, 8192, 1e99, "", "x", "../x", [], {}, [1, 1, 1, 1], {"a": []}])
@@ -114,3 +118,20 @@ def test_a_bundle_cannot_reach_outside_itself_by_a_link(tmp_path):
     (tmp_path / "bundle/tip.onnx").symlink_to("../outside")
     with pytest.raises(RoadsceneError, match="outside"):
         ModelFolder(tmp_path / "bundle").verified()
+
+
+def test_the_fourth_archive_keeps_its_way_back_its_pause_its_signature_its_report_and_its_round(tmp_path):
+    expected, state = unpacked(ROOT / "tests/formats/format-4.tar.xz", tmp_path), ["--state", tmp_path / "state"]
+    status = as_json("status", *state)
+    assert status["paused"] and status["release"] == expected["release"]
+    refuse_untrusted(ModelFolder(tmp_path / "bundle"), [str(tmp_path / "key.pub")])
+    roadscene("fleet", "report", *state, "--out", tmp_path / "later.zip")
+    shown = as_json("fleet", "show", tmp_path / "report.zip", tmp_path / "later.zip")
+    assert shown["hours"] == expected["hours"] and "later report" in shown["passed_over"][0]["reason"]
+    factory = ModelFolder(tmp_path / "bundle")
+    assert Learning.from_file(read_member(tmp_path / "report.zip", LEARNED), factory, last_layers(factory))
+    assert as_json("rollback", "previous", *state)["version"] == expected["earlier version"]
+    store = RoundStore(tmp_path / "round.csv")
+    assert store.labelled()[0].labels[0].origin == "console"
+    store.undo(expected["answered at"])
+    assert store.labelled() == []

@@ -80,7 +80,7 @@ export class Editor {
     this.#rows = this.#attributes.map((attribute, row) => {
       const button = (name, key) => {
         const onclick = (event) => this.#choose(row, name, event.detail > 0);
-        return [name, make("button", { onclick }, key ? make("kbd", {}, key) : "", ` ${className(name)}`, name ? make("small") : "")];
+        return [name, make("button", { onclick }, key ? make("kbd", {}, key) : "", ` ${className(name)}`)];
       };
       const buttons = new Map([...attribute.classes.map((name, index) => button(name, index < 9 && `${index + 1}`)), button(null, "X")]);
       const whose = make("span"), more = attribute.takes_new_classes ? this.#newClassField(attribute, row) : "";
@@ -110,11 +110,8 @@ export class Editor {
       whose.className = label ? "" : "quiet";
       whose.textContent = label
         ? `labelled ${className(label.classes[attribute])} by ${whoGave(label)}`
-        : isOwn ? "your choice" : isGuess ? "the model's guess" : "";
-      for (const [name, button] of buttons) {
-        button.ariaPressed = String(this.choices.get(attribute) === name);
-        if (name) button.lastChild.textContent = probs.get(name) >= 0.05 ? percent(probs.get(name)) : "";
-      }
+        : isOwn ? "your choice" : isGuess ? `the model's guess, ${percent(probs.get(this.choices.get(attribute)))}` : "";
+      for (const [name, button] of buttons) button.ariaPressed = String(this.choices.get(attribute) === name);
     });
     this.onChange();
   }

@@ -12,7 +12,10 @@ let isBusy = false, isSearching = false, hasLoaded = false;
 
 // A tile counts as seen once most of it has been on the screen, above the buttons.
 const watcher = new IntersectionObserver(
-  (entries) => entries.forEach(({ target, intersectionRatio }) => (target.wasSeen ||= intersectionRatio >= 0.5)),
+  (entries) => {
+    const arrived = entries.filter(({ intersectionRatio }) => intersectionRatio >= 0.5);
+    sleep(hasLoaded ? SEEN_MS : 0).then(() => (arrived.forEach(({ target }) => (target.wasSeen = true)), draw()));
+  },
   { threshold: 0.5, rootMargin: "0px 0px -50px" },
 );
 
@@ -23,6 +26,7 @@ function ruledOut(picture, attribute) {
 
 const isMarked = (tile) => tile.ariaPressed === "true";
 const accepted = () => tiles.filter((tile) => tile.isWhole && !isMarked(tile));
+const firstUnseen = () => accepted().find((tile) => !tile.wasSeen);
 const focusAccept = () => byId("grid-accept").focus({ preventScroll: true });
 
 export async function openGrid() {
@@ -83,8 +87,7 @@ function tile(picture) {
 }
 
 async function accept() {
-  const unseen = accepted().find((one) => !one.wasSeen);
-  if (unseen) return unseen.scrollIntoView({ block: "start" });
+  if (firstUnseen()) return firstUnseen().scrollIntoView({ block: "start" });
   const { attribute, name } = page, classes = { [attribute]: name }, given = accepted().map(({ picture }) => picture);
   const marked = tiles.filter(isMarked).map(({ picture }) => picture), lost = tiles.filter((one) => !one.isWhole);
   for (const picture of marked) ruledOut(picture, attribute).add(name);
@@ -98,7 +101,7 @@ async function accept() {
   }
   for (const picture of given) picture.labels.push({ classes, origin: "console", by: "person" });
   pictures = pictures.filter((picture) => !lost.some((one) => one.picture === picture));
-  acceptedPages.push({ ...page, marked });
+  if (given.length) acceptedPages.push({ ...page, marked });
   turnPage();
 }
 
@@ -132,17 +135,15 @@ function moveFocus(key) {
 
 function draw() {
   const left = attributes.map(({ name }) => [name, pictures.filter((picture) => lacks(picture, name)).length]);
-  const choice = ([name, count]) => {
-    const onclick = () => work(() => void ((chosen = name), turnPage()));
-    return make("button", { ariaPressed: String(name === chosen), onclick }, `${name} (${count})`);
-  };
-  redraw(byId("grid-attributes"), [left, chosen], () => left.map(choice));
+  redraw(byId("grid-attribute"), left, () => left.map(([name, count]) => make("option", { value: name }, `${name}: ${count} to go`)));
+  byId("grid-attribute").value = chosen;
+  byId("grid-attribute").hidden = !pictures.length;
   const idle = isSearching ? "Choosing the pictures most worth labelling…" : "There are no more pages.";
   byId("grid-title").textContent = page ? `The model's guess: ${page.attribute} is ${page.name}` : idle;
   byId("grid-help").hidden = !page;
   byId("grid-more").hidden = Boolean(page) || isSearching;
   const count = hasLoaded ? accepted().length : tiles.filter((one) => !isMarked(one)).length;
-  const offer = page ? `Accept ${counted(count, "picture")} as ${page.name} ` : "Accept ";
+  const offer = !page ? "Accept " : hasLoaded && firstUnseen() ? "Show the rest " : `Accept ${counted(count, "picture")} as ${page.name} `;
   redraw(byId("grid-accept"), offer, () => [offer, make("kbd", {}, "A")]);
   enable(byId("grid-accept"), page && hasLoaded && !isBusy);
   for (const id of ["grid-invert", "grid-skip"]) enable(byId(id), page && !isBusy);
@@ -152,6 +153,7 @@ function draw() {
 const BUTTONS = { enter: "grid-accept", a: "grid-accept", i: "grid-invert", s: "grid-skip", z: "grid-undo" };
 
 onKeys(() => isShown("grid"), (key) => (key.startsWith("arrow") ? () => moveFocus(key) : BUTTONS[key] && (() => byId(BUTTONS[key]).click())));
+byId("grid-attribute").onchange = ({ target }) => ((chosen = target.value), turnPage());
 onPress("grid-accept", () => work(accept));
 onPress("grid-invert", invert);
 onPress("grid-skip", skip);

@@ -3,7 +3,7 @@
 import { canUndo, refresh, send, undoLast } from "./answers.js";
 import { isCorrecting, labelledTile } from "./correction.js";
 import { Editor } from "./editor.js";
-import { attempt, byId, counted, enable, isShown, onKeys, onPress, redraw } from "./page.js";
+import { attempt, byId, className, counted, enable, isShown, onKeys, onPress, redraw } from "./page.js";
 import { ask } from "./server.js";
 
 const SHOWN_ANSWERED = 14;
@@ -76,6 +76,8 @@ function draw() {
   enable(byId("accept"), !isBusy && editor.hasBeenSeen && editor.choices.size > 0);
   enable(byId("skip"), !isBusy && waiting.length > 0);
   enable(byId("undo"), !isBusy && canUndo());
+  const made = [...editor.choices.values()].map(className).join(", "); // since some rows may be off the screen
+  byId("question").querySelector(".choices-made").textContent = made && `Accept saves: ${made}`;
   byId("more").hidden = !isOver;
   byId("more").textContent = skipped.length ? "Ask the skipped ones again" : "Look for more";
   byId("question").querySelector(".attributes").hidden = byId("question").querySelector(".frame").hidden = isOver;

@@ -75,13 +75,14 @@ function newCard(name) {
 }
 
 function drawCard(name, camera, frame) {
-  const card = cards.get(name), isWorking = camera.state === "ok", { p50 = "–", p99 = "–" } = camera.latency_ms;
+  const card = cards.get(name), isWorking = camera.state === "ok", { p50, p99 } = camera.latency_ms;
   card.node.classList.toggle("faulty", !isWorking);
   Object.assign(card.title, { textContent: inWords(name, camera), className: isWorking ? "" : "bad" });
   if (WITHOUT_PICTURE.includes(camera.state)) card.frame.replaceChildren(make("span", {}, "No picture"));
   card.familiarity.replaceChildren(...(isWorking ? familiarity(frame, camera.shares) : sentence(`${camera.detail}.`)));
   card.readings.replaceChildren(...Object.entries(frame?.valid ? frame.attributes : {}).flatMap(reading));
-  card.figures.textContent = `${camera.rate} frames a second · ${p50} ms, p99 ${p99} ms · ${camera.drops} dropped`;
+  const figures = [`${camera.rate} frames a second`, `${Math.round(p50)} ms, p99 ${Math.round(p99)} ms`, `${camera.drops} dropped`];
+  card.figures.textContent = isWorking && p50 !== undefined ? figures.join(" · ") : "";
 }
 
 function familiarity(frame, { unfamiliar }) {

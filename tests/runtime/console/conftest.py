@@ -12,6 +12,13 @@ QUIET = ["--disable-quic", "--disable-background-networking", "--disable-compone
 expect.set_options(timeout=1000 * PATIENCE_S)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "browser" in item.fixturenames:
+            item.add_marker("browser")
+
+
 @pytest.fixture(scope="module")
 def browser():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):

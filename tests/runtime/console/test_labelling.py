@@ -255,6 +255,7 @@ def test_the_grid_gives_the_true_labels_in_a_fifth_of_the_actions(page, console,
             if truth[paths[tile.evaluate("(tile) => tile.picture.key")]]["road"] != name:
                 tile.click()
                 actions += 1
+        expect(page.locator("#grid-accept")).to_contain_text("Accept")
         page.keyboard.press("Enter")
         actions += 1
         tiles[0].wait_for_element_state("hidden")

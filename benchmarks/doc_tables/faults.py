@@ -1,0 +1,28 @@
+"""The tables of faults.md."""
+
+import rig
+
+from .rows import Rows, table
+
+
+@table
+def campaign() -> Rows:
+    found = rig.results("faults")
+    kills, damage, large = found["kills"], found["damaged files"], found["large buffer"]
+    yield ["What", "How many"]
+    yield ["Kills", kills["among quick promotions"] + kills["in a real update"]]
+    yield ["Labels acknowledged between them", f"{kills['labels']:,}"]
+    yield ["Promotions, and rollbacks", f"{kills['promoted']}, and {kills['rollback']}"]
+    yield [f"Ways of damaging {damage['files']} state files", damage["cases"]]
+    yield from ([f"Seconds with {large['frames']:,} frames: {what}", took] for what, took in large["seconds"].items())
+
+
+@table
+def endurance() -> Rows:
+    run = rig.results("faults")["endurance"]
+    yield ["Frames so far", "Resident MB", "Open files", "Threads", "Median latency, ms", "Buffer on disk, MB"]
+    for tenth in (1, 2, 4, 6, 8, 10):
+        yield [
+            f"{int(round(run['frames'] * tenth / 10, -4)):,}",
+            *(f"{v:.3g}" for v in run["phases"][tenth - 1].values()),
+        ]
