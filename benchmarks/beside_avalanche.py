@@ -20,11 +20,12 @@ from roadscene.models.checkpoint import load_network
 from roadscene.models.manifest import ModelFolder
 from roadscene.models.network import SceneNet
 from roadscene.train import machine
-from roadscene.train.adaptation.lfl import BATCH, PEAK_RATE, WEIGHT_DECAY, LflTrainer
+from roadscene.train.adaptation.lfl import BATCH, WEIGHT_DECAY, LflTrainer
 from roadscene.train.inputs import ImageFiles
 from roadscene.train.loop import predict
 
 EPOCHS, IMAGES = 4, 160
+WHOLE_NETWORKS_RATE = 3e-5
 
 
 class ForAvalanche(torch.nn.Module, BaseModel):
@@ -63,7 +64,7 @@ def compare(data: Path) -> None:
     )
     dataset.targets = weather.tolist()
     model = ForAvalanche(copy.deepcopy(network))
-    optimizer = torch.optim.AdamW(model.parameters(), PEAK_RATE / 10, weight_decay=WEIGHT_DECAY, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), WHOLE_NETWORKS_RATE, weight_decay=WEIGHT_DECAY, fused=True)
     how = {"train_mb_size": BATCH, "train_epochs": EPOCHS, "evaluator": EvaluationPlugin(loggers=[])}
     strategy = LFL(model=model, optimizer=optimizer, criterion=torch.nn.CrossEntropyLoss(), lambda_e=1, **how)
     (plugin,) = [plugin for plugin in strategy.plugins if hasattr(plugin, "prev_model")]

@@ -20,7 +20,7 @@ if __name__ == "__main__":
     targets, labelled, doubt = centres + 0.5, pool[:BUDGET].copy(), random.random(COUNT)
     for name, select in {
         "cal": lambda: selection.nearest_to_targets(pool, targets, BUDGET),
-        "mixed": lambda: selection.near_and_unsure(pool, doubt, targets, labelled, BUDGET),
+        "mixed": lambda: selection.near_and_unsure(pool, doubt.take, targets, labelled, BUDGET),
         "coreset": lambda: selection.core_set(pool, labelled, BUDGET),
     }.items():
         tracemalloc.start()

@@ -31,7 +31,7 @@ def video_frames(path: Path, complain: Complain, every_s: float = 0.0, from_s: f
     """All that can be decoded. With `every_s`, it may leave out frames, as long as about one comes in that time."""
     with _opened(path) as container:
         stream = container.streams.video[0]
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         usual_s = believable_interval(1 / float(stream.average_rate or stream.guessed_rate or 30))
         started_ns = _creation_time_ns(container)
         damage, origin_s = _Damage(), _seek(container, from_s) if from_s else None

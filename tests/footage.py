@@ -21,7 +21,7 @@ ROS2_FORMS = {
 def write_video(path, frames, codec="libx264", **options):
     with av.open(os.fsdecode(path), "w", format={".MTS": "mpegts"}.get(path.suffix)) as container:
         stream = container.add_stream(codec, 25, options={"g": "25", "x265-params": "log-level=none", **options})
-        stream.height, stream.width = frames[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         for image in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(image, "bgr24")))
         container.mux(stream.encode())

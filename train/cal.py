@@ -44,7 +44,7 @@ def select(
         return expected.argsort(descending=True)[:budget].numpy()
     doubt = uncertainty(network.schema, network.tip.probabilities(logits).numpy())
     wanted = predict(network, targets).embeddings.numpy()
-    return selection.near_and_unsure(embeddings.numpy(), doubt, wanted, labelled.numpy(), budget)
+    return selection.near_and_unsure(embeddings.numpy(), doubt.take, wanted, labelled.numpy(), budget)
 
 
 def _predicted_losses(labelled: Tensor, losses: Tensor, pool: Tensor, seed: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -90,11 +90,18 @@ def _greedy_centres(
 
 
 def near_and_unsure(
-    pool: np.ndarray, doubt: np.ndarray, targets: np.ndarray, labelled: np.ndarray, budget: int
+    pool: np.ndarray,
+    doubt_of: Callable[[np.ndarray], np.ndarray],
+    targets: np.ndarray,
+    labelled: np.ndarray,
+    budget: int,
 ) -> np.ndarray:
-    """Of the images near the targets, those that the model is least sure of and that differ from each other."""
+    """Of the images near the targets, those that the model is least sure of and that differ from each other.
+
+    `doubt_of` is asked only about the rows that are near.
+    """
     near = nearest_to_targets(pool, targets, max(SHORTLIST * budget, 2 * len(targets)))  # no target goes unserved
-    return near[core_set(pool[near], labelled, budget, doubt[near] + 1e-6)]
+    return near[core_set(pool[near], labelled, budget, doubt_of(near) + 1e-6)]
 
 
 def _distances(pool: np.ndarray, points: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:

@@ -114,3 +114,10 @@ def precisions() -> Rows:
         ("INT8, ONNX Runtime", int8["roadscene, onnxruntime_cpu (int8)"]),
     ):
         yield [name, *points(*(scores[attribute] for attribute in BDD))]
+
+
+@table
+def full_buffer() -> Rows:
+    few, many = (rig.results("full_buffer")[count] for count in ("100", "10000"))
+    yield ["Seconds for", "100 frames", "10,000 frames"]
+    yield from ([name, f"{few[name]:.2f}", f"{many[name]:.2f}"] for name in sorted(many, key=many.get, reverse=True))

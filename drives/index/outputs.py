@@ -39,9 +39,10 @@ def write_clips(stretches: Sequence[Stretch], out: Path, complain: Complain) -> 
             continue
         with atomic(out / f"{_name(number, stretch)}.mp4") as partial, av.open(str(partial), "w") as container:
             stream = container.add_stream("libx264", round(1 / (first[0].interval_s or USUAL_INTERVAL_S)) or 1)
-            stream.height, stream.width = (side - side % 2 for side in first[1].shape[:2])
-            stream.options = {"preset": "veryfast"}
-            stream.codec_context.time_base, last_ms = _MILLISECOND, -1
+            encoder = stream.codec_context
+            encoder.height, encoder.width = (side - side % 2 for side in first[1].shape[:2])
+            encoder.options = {"preset": "veryfast"}
+            encoder.time_base, last_ms = _MILLISECOND, -1
             for frame, image in chain([first], frames):
                 picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), "bgr24")
                 picture.pts = last_ms = max(round(1000 * (frame.seconds - first[0].seconds)), last_ms + 1)

@@ -6,7 +6,7 @@ from ...core.errors import RoadsceneError
 from ...core.storage import fingerprint
 from ...data.images import from_png, to_jpeg
 from ..buffer.buffer import Buffer
-from ..buffer.labelling_queue import labelling_queue
+from ..buffer.labelling_queue import Guesses, labelling_queue
 from ..buffer.labels import Batch, Mark
 from ..buffer.origins import CONSOLE, PERSON, PROGRAM
 from ..buffer.shapes import aspect_of
@@ -22,13 +22,16 @@ class BufferStore:
     def __init__(self, state: State) -> None:
         self.state, self.name = state, fingerprint(state.path.resolve())[:12]
         self._sitting = Batch(CONSOLE)
+        self._guesses: dict[str, Guesses] = {}  # of the version in use
 
     def attributes(self) -> list[Attribute]:
         return [Attribute(*entry) for entry in self.state.line().factory.schema.attributes.items()]
 
     def questions(self) -> list[Picture]:
-        buffer, factory = self.state.buffer(), self.state.line().factory
-        queue = labelling_queue(buffer, factory, *self.state.open_model(), BUDGET)
+        buffer, line = self.state.buffer(), self.state.line()
+        factory, version = line.factory, line.current_name()
+        self._guesses = {version: (known := self._guesses.get(version, {}))}
+        queue = labelling_queue(buffer, factory, *self.state.open_model(), BUDGET, known)
         return [
             Picture(_key(frame, digest), _labels_on(buffer, frame), factory.schema.named(probs.tolist()))
             for frame, probs in queue.items()

@@ -16,6 +16,7 @@ import psutil
 import pytest
 from support import PATIENCE_S, QUICK_UPDATES, as_json, drive, import_table, record, until, write_clip
 
+from roadscene.fleet.reporting import report_on
 from roadscene.runtime.client import Control, RoadsceneError
 from roadscene.runtime.state import State
 from roadscene.runtime.versions.line import ALREADY_CURRENT
@@ -110,21 +111,24 @@ def test_all_that_is_acknowledged_was_synced_first(start, clip):
 
 
 def test_each_state_file_emptied_zeroed_or_cut_gives_way_to_the_last_good_state(start, clip, campaign):
-    daemon = start(clip, prelude=QUICK_UPDATES, **LOOP).ready()
+    with_age_limit = LOOP | {"config": f"{BUSY}buffer.max_age = '30d'"}
+    daemon = start(clip, prelude=QUICK_UPDATES, **with_age_limit).ready()
     daemon.control.label({"road": "red"}, origin="map", last_s=5)
     older, newest = daemon.control.update().version, daemon.control.update().version
+    daemon.frames.first(lambda m: m["seq"] > 20)  # so that the logbook has something
+    vehicle = report_on(State(daemon.state), start.folder / "report.zip").vehicle
     daemon.stop()
     whole = shutil.move(daemon.state, start.folder / "whole")
     names = sorted(str(p.relative_to(whole)) for p in whole.rglob("*") if p.is_file() and p.stat().st_size)
     cases = [(name, how) for name in names for how in DAMAGES if "/v1/" not in name and not name.endswith("-shm")]
     if not campaign:
-        ends = ("state.json", "ledger.json", "buffer.sqlite", "v2/tip.onnx", "factory/trunk.onnx")
+        ends = ("state.json", "ledger.json", "buffer.sqlite", "v2/tip.onnx", "factory/trunk.onnx", "ages.json")
         cases = [(next(n for n in names if n.endswith(end)), list(DAMAGES)[i % 3]) for i, end in enumerate(ends)]
     for name, how in cases:
         shutil.rmtree(daemon.state, ignore_errors=True)
         shutil.copytree(whole, daemon.state, ignore=shutil.ignore_patterns("*.sock"))
         (daemon.state / name).write_bytes(DAMAGES[how]((whole / name).read_bytes()))
-        again = start(clip, model=None, **LOOP).ready()
+        again = start(clip, model=None, **with_age_limit).ready()
         message = again.frames.first()
         assert message["attributes"]["road"]["label"] == "red", (name, how)
         is_v2_spoilt = "/v2/" in name and not name.endswith("version.json")
@@ -137,6 +141,8 @@ def test_each_state_file_emptied_zeroed_or_cut_gives_way_to_the_last_good_state(
         expected = {"version"} if is_v2_spoilt else set()  # which is kept, and tried again
         until(lambda again=again, expected=expected: again.control.status().troubles.keys() == expected)
         assert again.control.label({"road": "red"}, origin="map", last_s=5).frames, (name, how)
+        report = report_on(State(daemon.state), start.folder / "report.zip")
+        assert (report.vehicle, report.version) == (vehicle, message["model"]), (name, how)
         again.stop()
     record(campaign, "damaged files", {"files": len({name for name, _ in cases}), "cases": len(cases)})
 
@@ -162,11 +168,13 @@ def labels_go_on_until_it_mends(daemon, mend):
     return troubles
 
 
-def test_a_full_disk(start, small_disk, long_clip):
+def test_a_full_disk(start, small_disk, long_clip, untrained):
     daemon = start(long_clip, **LOOP).ready()
     first = daemon.control.label({"road": "red"}, origin="map", last_s=5)
     with suppress(OSError):
         (small_disk / "ballast").write_bytes(bytes(30 << 20))
+    with pytest.raises(RoadsceneError, match="the model in use goes on"):
+        daemon.control.load(untrained)
     assert "buffer" in labels_go_on_until_it_mends(daemon, (small_disk / "ballast").unlink)
     assert State(small_disk).buffer().labels.records()[0].id == first.id
 

@@ -25,7 +25,7 @@ def test_every_selector_fills_its_budget_with_distinct_images(seed, size, target
     for rows in (
         selection.nearest_to_targets(pool, wanted, budget),
         selection.core_set(pool, wanted[: seed % 2], budget),
-        selection.near_and_unsure(pool, random.random(size).round(), wanted, wanted[: seed % 2], budget),
+        selection.near_and_unsure(pool, random.random(size).round().take, wanted, wanted[: seed % 2], budget),
     ):
         assert len(set(rows.tolist())) == len(rows) == min(budget, size)
 
@@ -47,4 +47,4 @@ def test_chunks_change_no_pick(monkeypatch):
 def test_mixed_takes_the_unsure_among_the_near():
     pool, doubt = line(*range(20)), np.full(20, 0.1)
     doubt[[5, 19]] = 0.9, 1.0
-    assert selection.near_and_unsure(pool, doubt, line(0), line(), 1).tolist() == [5]
+    assert selection.near_and_unsure(pool, doubt.take, line(0), line(), 1).tolist() == [5]

@@ -1,14 +1,15 @@
 // The Grid tab: a page of pictures that the model puts in one class.
 
 import { SEEN_MS, canUndo, holding, refresh, send, undoLast } from "./answers.js";
-import { attempt, byId, className, counted, enable, isShown, make, onKeys, onPress, redraw, showPicture, sleep } from "./page.js";
+import { byId, className, counted, enable, isShown, make, onKeys, onPress, oneAtATime, redraw, showPicture, sleep } from "./page.js";
 import { lacks, nextPage } from "./pages.js";
 import { ask } from "./server.js";
 
 const exceptions = new Map(); // by picture and attribute, the classes that it is not
+const work = oneAtATime(draw);
 const acceptedPages = [];
 let attributes = [], pictures = [], chosen = null, page = null, tiles = [];
-let isBusy = false, isSearching = false, hasLoaded = false;
+let isSearching = false, hasLoaded = false;
 
 // A tile counts as seen once most of it has been on the screen, above the buttons.
 const watcher = new IntersectionObserver(
@@ -42,15 +43,6 @@ export async function openGrid() {
     }
     turnPage();
   });
-}
-
-async function work(action) {
-  if (isBusy) return;
-  isBusy = true;
-  draw();
-  await attempt(action);
-  isBusy = false;
-  draw();
 }
 
 // It goes on with the chosen attribute, and then with the others.
@@ -145,9 +137,9 @@ function draw() {
   const count = hasLoaded ? accepted().length : tiles.filter((one) => !isMarked(one)).length;
   const offer = !page ? "Accept " : hasLoaded && firstUnseen() ? "Show the rest " : `Accept ${counted(count, "picture")} as ${page.name} `;
   redraw(byId("grid-accept"), offer, () => [offer, make("kbd", {}, "A")]);
-  enable(byId("grid-accept"), page && hasLoaded && !isBusy);
-  for (const id of ["grid-invert", "grid-skip"]) enable(byId(id), page && !isBusy);
-  enable(byId("grid-undo"), !isBusy && canUndo());
+  enable(byId("grid-accept"), page && hasLoaded && !work.isBusy);
+  for (const id of ["grid-invert", "grid-skip"]) enable(byId(id), page && !work.isBusy);
+  enable(byId("grid-undo"), !work.isBusy && canUndo());
 }
 
 const BUTTONS = { enter: "grid-accept", a: "grid-accept", i: "grid-invert", s: "grid-skip", z: "grid-undo" };

@@ -3,27 +3,22 @@
 import { canUndo, refresh, send, undoLast } from "./answers.js";
 import { isCorrecting, labelledTile } from "./correction.js";
 import { Editor } from "./editor.js";
-import { attempt, byId, className, counted, enable, isShown, onKeys, onPress, redraw } from "./page.js";
+import { byId, className, counted, enable, isShown, onKeys, onPress, oneAtATime, redraw } from "./page.js";
 import { ask } from "./server.js";
 
 const SHOWN_ANSWERED = 14;
 const editor = new Editor(byId("question"), byId("accept"), draw);
+const work = oneAtATime(draw);
 const everAsked = new Map();
-let waiting = [], skipped = [], saved = 0, isBusy = false, isSearching = false;
+let waiting = [], skipped = [], saved = 0, isSearching = false;
 
 export async function openLabel() {
   byId("accept").focus({ preventScroll: true });
-  await work(search);
+  await workAndList(search);
 }
 
-// A key that comes while the last one is at work is dropped, since it was meant for a picture that has gone.
-async function work(action) {
-  if (isBusy) return;
-  isBusy = true;
-  draw();
-  await attempt(action);
-  isBusy = false;
-  draw();
+async function workAndList(action) {
+  await work(action);
   await drawAnswered().catch(() => {});
 }
 
@@ -73,9 +68,9 @@ async function undo() {
 
 function draw() {
   const isOver = !waiting.length && !isSearching;
-  enable(byId("accept"), !isBusy && editor.hasBeenSeen && editor.choices.size > 0);
-  enable(byId("skip"), !isBusy && waiting.length > 0);
-  enable(byId("undo"), !isBusy && canUndo());
+  enable(byId("accept"), !work.isBusy && editor.hasBeenSeen && editor.choices.size > 0);
+  enable(byId("skip"), !work.isBusy && waiting.length > 0);
+  enable(byId("undo"), !work.isBusy && canUndo());
   const made = [...editor.choices.values()].map(className).join(", "); // since some rows may be off the screen
   byId("question").querySelector(".choices-made").textContent = made && `Accept saves: ${made}`;
   byId("more").hidden = !isOver;
@@ -97,7 +92,7 @@ const press = (id) => () => (byId("accept").focus({ preventScroll: true }), byId
 const SHORTCUTS = { enter: press("accept"), s: press("skip"), z: press("undo") };
 
 onKeys(() => isShown("label") && !isCorrecting(), (key) => SHORTCUTS[key] ?? editor.actionFor(key));
-onPress("accept", () => work(accept));
+onPress("accept", () => workAndList(accept));
 onPress("skip", skip);
-onPress("undo", () => work(undo));
+onPress("undo", () => workAndList(undo));
 onPress("more", openLabel);

@@ -67,6 +67,19 @@ export async function attempt(action) {
   }
 }
 
+// Gives a function that attempts one action at a time. A key that comes meanwhile is dropped, since it was meant for a
+// picture that has gone. `draw` is called as `isBusy` changes.
+export function oneAtATime(draw) {
+  return async function work(action) {
+    if (work.isBusy) return;
+    work.isBusy = true;
+    draw();
+    await attempt(action);
+    work.isBusy = false;
+    draw();
+  };
+}
+
 export async function repeat(topic, milliseconds, action) {
   for (;;) {
     if (!document.hidden) await action().then(() => notice(topic, ""), (error) => notice(topic, error.message));
