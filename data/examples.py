@@ -17,12 +17,11 @@ from ..core.errors import RoadsceneError, refuse_if_any
 from ..models.schema import CANNOT_TELL, Schema, canonical
 from .bdd100k import read_bdd
 from .images import files_in, images_in, read_image
-from .tables import read_table
+from .tables import TEACHER, read_table
 
 log = logging.getLogger(__name__)
 
 UNDEFINED = "undefined"
-TEACHER = "teacher"  # in a table's `origin` column: that row is model-labelled
 MAX_CLASSES = 200
 _FEWEST_FOR_A_NEW_CLASS = 3
 

@@ -10,6 +10,7 @@ from ..core.errors import RoadsceneError
 from ..core.storage import write_atomic
 from ..models.schema import canonical
 
+TEACHER = "teacher"  # in a table's `origin` column: that row is model-labelled
 MAX_TABLE_BYTES = 256 << 20
 _HEADER_WITHIN_LINES = 50
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

@@ -57,6 +57,10 @@ def forgetting() -> Rows:
     for pair, plots in zip(PAIRS, figure.subplots(2, 2, sharey=True)):
         for row, method in enumerate(METHODS):
             runs = [result for key, result in results.items() if key.startswith(f"{pair}, {method},")]
+            runs = [run for run in runs if not run.get("verdict", "").startswith("rejected")]
+            if not runs:
+                yield [pair, method, "rejected", *[""] * (len(columns) - 1)]
+                continue
             values = {c: [mean(scores[c[1]] for scores in run[c[0]].values()) for run in runs] for c in columns}
             yield [pair, method, *(spread(values[column]) for column in columns)]
             for plot, metric in zip(plots, ("auroc", "f1")):

@@ -1,10 +1,10 @@
 """Who gave a label, and whose word counts for more."""
 
-from ...data import examples
+from ...data import tables
 
 TEACHER, PROGRAM, PERSON = 0, 1, 2
 
-TEACHER_ORIGIN = examples.TEACHER
+TEACHER_ORIGIN = tables.TEACHER
 COMMAND_LINE = "cli"
 CONSOLE = "console"
 IMPORT_PREFIX = "import:"

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ...core.errors import RoadsceneError, refuse_if_any
 from ...core.settings import from_options
-from ...data.examples import NOT_ATTRIBUTES
 from ...data.tables import read_table
 from ...models.schema import CANNOT_TELL, Schema
 from ..messages import LONGEST_SPAN_S, LabelRequest
@@ -41,6 +40,8 @@ def span_fields(last: str | None, from_date: str | None, to_date: str | None) ->
 
 def read_spans(table: Path, origin: str, camera: str | None, schema: Schema) -> list[LabelRequest]:
     """Columns `from` and `to`, one for each attribute, and perhaps `camera`. Every bad row is reported."""
+    from ...data.examples import NOT_ATTRIBUTES  # which brings in OpenCV, and a plain `label` must start quickly
+
     requests, problems = [], []
     for line, cells in read_table(table, needed_column="from"):
         said = {name: cell for name, cell in cells.items() if cell and name not in _SPAN_COLUMNS | NOT_ATTRIBUTES}

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import make_table
 
+from roadscene.data.examples import label_matrix, read_examples
 from roadscene.export.command import export
 from roadscene.models import manifest as files
 from roadscene.models.checkpoint import load_network
@@ -21,6 +22,7 @@ from roadscene.train.adaptation.alignment import fit_camera, scene_explained_awa
 from roadscene.train.adaptation.doubts import Opinion, Statement, find_doubts
 from roadscene.train.adaptation.factory import FactoryKnowledge, LabelledFeatures, replayed_rows
 from roadscene.train.adaptation.significance import allowed_chance, chance_of_gain
+from roadscene.train.inputs import FeatureCache
 
 
 @given(st.lists(st.integers(-6, 6), max_size=9))
@@ -157,3 +159,36 @@ def test_alignment_may_not_explain_a_week_of_snow_away():
     assert scene_explained_away(schema, probs(5), probs(60), probs(30)) == "weather=snowy"
     assert scene_explained_away(schema, probs(5), probs(60), probs(60)) is None
     assert scene_explained_away(schema, probs(40), probs(60), probs(30)) is None
+
+
+def searched(bundle, lesson, folder, held_out, **changes):
+    """The lesson's frames, each a group, with only so many of them held out."""
+    model = ModelFolder(bundle)
+    network, examples = load_network(model), read_examples(lesson)
+    inputs = FeatureCache(network, folder / "features")([example.path for example in examples])
+    frames = (
+        [inputs.load(row, None) for row in range(len(examples))],
+        label_matrix(examples, model.schema),
+        tuple(map(str, range(len(examples)))),
+    )
+    new, train = (
+        LabelledFeatures(*(part[rows] for part in frames)) for rows in (slice(held_out), slice(held_out, None))
+    )
+    data = search.UpdateData(train, new, LabelledFeatures([], new.labels[:0]), **changes)
+    settings = UpdateSettings(strengths=(0.1,))
+    return search.search(FactoryKnowledge.of(model), network.tip, data, settings, search.Progress(folder))[0]
+
+
+def test_a_gain_on_too_few_held_out_frames_is_promoted_only_by_a_cross_check(bundle, lesson, tmp_path):
+    assert "not surely better" in searched(bundle, lesson, tmp_path / "without", 4).reason
+    verdict = searched(bundle, lesson, tmp_path / "with", 4, new_in_train=96)
+    assert verdict.outcome == "promoted" and "cross-check on 96 more groups" in verdict.reason
+
+
+def test_a_candidate_that_forgets_gives_way_to_a_shorter_step(bundle, lesson, tmp_path, monkeypatch):
+    learn = lfl.LflTrainer.learn
+    monkeypatch.setattr(lfl.LflTrainer, "learn", lambda self, *given: lfl.part_way(self.tip, learn(self, *given), 50))
+    assert searched(bundle, lesson, tmp_path / "far", 30).trials[0].harmed
+    monkeypatch.setattr(search, "SHORTER_STEPS", (0.8, 1 / 50))
+    verdict = searched(bundle, lesson, tmp_path / "shorter", 30)
+    assert (verdict.outcome, verdict.trials[0].step) == ("promoted", 1 / 50)

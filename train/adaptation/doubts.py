@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 FEWEST_FRAMES, FEWEST_GROUPS = 10, 4  # with fewer, the model may simply be wrong about one scene
 FEWEST_FOR_A_WITNESS = 5
 MOST_FOR_THE_TEACHER = 40
@@ -102,7 +100,9 @@ def _doubt(
             teacher = ask_teacher([statement.frame for statement in sample])
             opinions = ((statement, teacher.get(statement.frame, {}).get(attribute)) for statement in sample)
             agreements["the teacher"] = [mine.name == its.name for mine, its in opinions if its and its.is_sure]
-    support = {name: np.mean(votes) for name, votes in agreements.items() if len(votes) >= FEWEST_FOR_A_WITNESS}
+    support = {
+        name: sum(votes) / len(votes) for name, votes in agreements.items() if len(votes) >= FEWEST_FOR_A_WITNESS
+    }
     if any(share >= MOST for share in support.values()):
         return None
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ...data.examples import SUGGESTION_COLUMN, TEACHER, Example
+from ...data.examples import SUGGESTION_COLUMN, Example
 from ...data.guesses import write_guesses
-from ...data.tables import write_table
+from ...data.tables import TEACHER, write_table
 from ...models.schema import Schema
 
 log = logging.getLogger(__name__)
