@@ -32,7 +32,7 @@ from roadscene.train.probes import make_probes
 from roadscene.train.settings import RefineSettings, TrainSettings
 
 SEEDS, EPOCHS = 3, 4
-METHODS = ("before", "fine-tuning", "paper's LFL", "ours", "joint")
+METHODS = ("before", "fine-tuning", "paper's LFL", "ours", "ours, with no gate", "joint")
 
 
 def from_imagenet(schema: Schema, examples: list[Example], seed: int) -> SceneNet:
@@ -61,6 +61,9 @@ def compare(name: str, first: SceneNet, sets: dict[str, list[Example]]) -> None:
                 )
                 verdict, tip = search(knowledge, first.tip, *given, seed=seed)
             return tip or first.tip, f"{verdict.outcome}: {verdict.reason}"
+        if method == "ours, with no gate":
+            weakest = min(UpdateSettings().strengths)
+            return LflTrainer(first.tip, *train[:2], knowledge.rehearsal).learn(weakest, EPOCHS, seed), ""
         if method == "joint":
             return from_imagenet(first.schema, sets["old"] + sets["new"], seed).tip, ""
         if method == "before":

@@ -128,8 +128,9 @@ def importing(data: Path) -> None:
     for example in examples:
         cv2.imwrite(str(folder / example.path.name), cv2.imread(str(example.path))[:, ::-1])
     examples += [replace(example, path=folder / example.path.name) for example in examples]
+    (config := rig.WORK / "large-quota.toml").write_text("buffer.quota_mb = 3000\n")
     for count in (1000, 10_000):
-        with running("starter", "/dev/video63") as (vehicle, _):
+        with running("starter", "/dev/video63", "--config", config) as (vehicle, _):
             table = rig.table("to-import", examples[:count])
             record(f"import {count}", {"seconds": seconds("buffer", "import", table, "--state", vehicle.state)})
     shutil.rmtree(folder)

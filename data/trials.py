@@ -27,4 +27,3 @@ class Trial(Struct):
     chance: float | None = None  # that its gain on them is luck
     refuted: list[int] = []  # suspect batches that it could not learn, or not without harm
     crossed_groups: int = 0  # that it trained on, and that a cross-check counted in `chance` too
-    step: float = 1.0  # of the way from the version in use to what was trained

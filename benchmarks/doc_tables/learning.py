@@ -56,7 +56,7 @@ def forgetting() -> Rows:
     columns = [("old", "auroc"), ("old", "f1"), ("new", "auroc"), ("new", "f1"), ("new", "accuracy")]
     for pair, plots in zip(PAIRS, figure.subplots(2, 2, sharey=True)):
         for row, method in enumerate(METHODS):
-            runs = [result for key, result in results.items() if key.startswith(f"{pair}, {method},")]
+            runs = [result for key, result in results.items() if key.rpartition(",")[0] == f"{pair}, {method}"]
             runs = [run for run in runs if not run.get("verdict", "").startswith("rejected")]
             if not runs:
                 yield [pair, method, "rejected", *[""] * (len(columns) - 1)]
@@ -67,7 +67,12 @@ def forgetting() -> Rows:
                 for side, colour, offset in (("old", "C0", -0.12), ("new", "C1", 0.12)):
                     shown = [100 * value for value in values[side, metric]]
                     plot.plot(shown, [row + offset] * len(shown), "o", color=colour, alpha=0.6, label=f"{side} data")
-                plot.set(title=f"{pair}: {metric.upper()}", yticks=range(5), yticklabels=METHODS, ylim=(4.5, -0.5))
+                plot.set(
+                    title=f"{pair}: {metric.upper()}",
+                    yticks=range(len(METHODS)),
+                    yticklabels=METHODS,
+                    ylim=(len(METHODS) - 0.5, -0.5),
+                )
                 plot.grid(axis="x", alpha=0.3)
     figure.legend(handles=figure.axes[0].lines[:2], loc="outside lower center", ncols=2, frameon=False)
     save(figure, "forgetting.png")

@@ -183,12 +183,3 @@ def test_a_gain_on_too_few_held_out_frames_is_promoted_only_by_a_cross_check(bun
     assert "not surely better" in searched(bundle, lesson, tmp_path / "without", 4).reason
     verdict = searched(bundle, lesson, tmp_path / "with", 4, new_in_train=96)
     assert verdict.outcome == "promoted" and "cross-check on 96 more groups" in verdict.reason
-
-
-def test_a_candidate_that_forgets_gives_way_to_a_shorter_step(bundle, lesson, tmp_path, monkeypatch):
-    learn = lfl.LflTrainer.learn
-    monkeypatch.setattr(lfl.LflTrainer, "learn", lambda self, *given: lfl.part_way(self.tip, learn(self, *given), 50))
-    assert searched(bundle, lesson, tmp_path / "far", 30).trials[0].harmed
-    monkeypatch.setattr(search, "SHORTER_STEPS", (0.8, 1 / 50))
-    verdict = searched(bundle, lesson, tmp_path / "shorter", 30)
-    assert (verdict.outcome, verdict.trials[0].step) == ("promoted", 1 / 50)

@@ -78,12 +78,3 @@ class LflTrainer:
         forgotten = REHEARSAL_WEIGHT * equations.divergence(logits, factorys_logits, sizes)
         moved = self._logit_weights * equations.logit_distance(logits, factorys_logits, sizes)
         return (forgotten + moved).sum(1).mean()
-
-
-def part_way(start: Tip, end: Tip, share: float) -> Tip:
-    """A tip whose projector lies on the line between theirs. It keeps much of the gain, and forgets less."""
-    tip = copy.deepcopy(end)
-    with torch.no_grad():
-        for weights, before in zip(tip.projector.parameters(), start.projector.parameters()):
-            weights.lerp_(before.to(weights.device), 1 - share)
-    return tip

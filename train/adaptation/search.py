@@ -19,14 +19,13 @@ from ..journal import Journal
 from .cross_check import crossed_gains
 from .factory import FactoryKnowledge, LabelledFeatures
 from .gate import NOT_SURE, EvaluationSet, Gate, Predictions, cost_in_points
-from .lfl import LflTrainer, part_way
+from .lfl import LflTrainer
 from .summaries import Frames, probabilities, summarised
 from .verdict import Verdict
 
 SLIGHT_COST_POINTS = 1.0
 HOPELESS_CHANCE = 0.25  # a candidate whose gain is this likely to be chance will not be saved by a stronger penalty
 SAVE_EVERY_S = 20.0
-SHORTER_STEPS = (0.8, 0.6)  # of the way to the last candidate, where every one has forgotten too much
 
 
 class SearchSettings(Protocol):
@@ -112,9 +111,6 @@ def search(
     if lack := gate.missing_evidence():
         return Verdict("skipped", lack), None
 
-    def predicted_by(candidate: Tip) -> Predictions:
-        return Predictions(*(probabilities(candidate, summaries) for summaries in judged))
-
     trainer = LflTrainer(current, data.train.features, data.train.labels, factory.rehearsal)
     strengths, trials = sorted(set(settings.strengths)), progress.trials()
     for number, strength in enumerate(strengths[len(trials) :], len(trials) + 1):
@@ -123,15 +119,9 @@ def search(
         progress.tell_stage(f"training candidate {number} of at most {len(strengths)}")
         candidate = trainer.learn(strength, settings.epochs, seed, progress.journal(strength))
         progress.tell_stage(f"judging candidate {number}")
-        trial = gate.judge(strength, predictions := predicted_by(candidate))
+        predictions = Predictions(*(probabilities(candidate, summaries) for summaries in judged))
+        trials.append(trial := gate.judge(strength, predictions))
         harmed_at_last = trial.harmed if number == len(strengths) else []
-        if harmed_at_last and not suspects and all(earlier.harmed for earlier in trials):
-            for step in SHORTER_STEPS:
-                shorter = part_way(current, candidate, step)
-                if not (its_trial := gate.judge(strength, predicted_by(shorter))).harmed:
-                    trial, candidate = msgspec.structs.replace(its_trial, step=step), shorter
-                    break
-        trials.append(trial)
         trial.refuted = [
             suspect.batch
             for suspect in suspects
@@ -140,18 +130,15 @@ def search(
         progress.add(trials[-1], candidate)
 
     def learn_sibling(summaries: np.ndarray, labels: np.ndarray) -> Tip:
-        sibling = LflTrainer(current, summaries, labels, factory.rehearsal).learn(
-            chosen.strength, settings.epochs, seed
-        )
-        return part_way(current, sibling, chosen.step)
+        return LflTrainer(current, summaries, labels, factory.rehearsal).learn(chosen.strength, settings.epochs, seed)
 
     chosen = chosen_trial(trials)
     if data.new_in_train and _lacks_only_evidence(chosen):
         progress.tell_stage("cross-checking the candidate")
         gains = crossed_gains(current, data.train, data.new_in_train, data.new, learn_sibling)
         candidate, position = progress.candidate(chosen, current), trials.index(chosen)
-        checked = gate.judge(chosen.strength, predicted_by(candidate), gains)
-        chosen = trials[position] = msgspec.structs.replace(checked, step=chosen.step)
+        predictions = Predictions(*(probabilities(candidate, summaries) for summaries in judged))
+        chosen = trials[position] = gate.judge(chosen.strength, predictions, gains)
     if chosen.objections:
         return Verdict("rejected", _why_not(chosen), None, trials), None
     return Verdict("promoted", _why(chosen), chosen.strength, trials), progress.candidate(chosen, current)
