@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -82,11 +83,16 @@ def vehicles(data: Path) -> None:
         drive_and_learn(data, name, [read_image(example.path) for example in lesson[:DRIVEN_FRAMES]], lesson)
     drive_and_learn(data, "fouled lens", [fouled(read_image(e.path)) for e in bdd_train(data)[-DRIVEN_FRAMES:]], [])
     for name, factor in (("huge weights", 1000.0), ("weights not finite", np.nan)):
-        learning = learning_of(data, "rain")
-        change = {key: (value * factor).astype(np.float16) for key, value in learning.change.items()}
-        content = learning._replace(change=change).as_file()
-        sender = {"vehicle": name, "name": name, "learned": hashlib.sha256(content).hexdigest()}
-        write_report(replace(read_report(FLEET / "rain.zip"), **sender), content, FLEET / f"{name}.zip")
+        write_scaled(data, "rain", factor, FLEET / f"{name}.zip")
+
+
+def write_scaled(data: Path, source: str, factor: float, out: Path) -> None:
+    """As from another vehicle, whose change to the weights is so many times this one's."""
+    learning = learning_of(data, source)
+    change = {key: (value * factor).astype(np.float16) for key, value in learning.change.items()}
+    content = learning._replace(change=change).as_file()
+    sender = {"vehicle": out.stem, "name": out.stem, "learned": hashlib.sha256(content).hexdigest()}
+    write_report(replace(read_report(FLEET / f"{source}.zip"), **sender), content, out)
 
 
 def learning_of(data: Path, name: str) -> Learning | None:
@@ -130,6 +136,18 @@ def merge(data: Path) -> None:
         record(row, load_tip(ModelFolder(out)), left_out=left_out, seconds=round(time.monotonic() - started))
 
 
+def memory(data: Path) -> None:
+    sources = [name for name in EIGHT if learning_of(data, name)]
+    for count in (8, 500):
+        shutil.rmtree(folder := FLEET / f"{count} vehicles", ignore_errors=True)
+        for number in range(count):
+            write_scaled(data, sources[number % len(sources)], 1 + number / 5000, folder / f"reports/{number}.zip")
+        words = ["fleet", "merge", folder / "reports", "--model", bdd_bundle(data), "--out", folder / "merged"]
+        _, status, usage = os.wait4(subprocess.Popen([*rig.ROADSCENE, *map(str, words)]).pid, 0)
+        assert status == 0
+        rig.record("fleet", f"MB to merge {count}", round(usage.ru_maxrss / 1000))
+
+
 def show(_: Path) -> None:
     ranked = json.loads(rig.roadscene("fleet", "show", *files_of([*EIGHT, "fouled lens"]), "--json"))["vehicles"]
     rig.record("fleet", "scores", {vehicle["name"]: vehicle["score"] for vehicle in ranked})
@@ -171,7 +189,7 @@ def loads(data: Path) -> None:
     rig.record("fleet", "loads", figures)
 
 
-PARTS = {part.__name__: part for part in (vehicles, merge, show, loads)}
+PARTS = {part.__name__: part for part in (vehicles, merge, memory, show, loads)}
 
 if __name__ == "__main__":
     args = rig.arguments(__doc__, PARTS)

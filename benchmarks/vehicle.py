@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,7 @@ def bdd_model(data: Path) -> Path:
     return rig.made("factory", "refine", rig.SWIN_T, table, "--epochs", 4, "--config", config)
 
 
+@cache
 def bdd_bundle(data: Path) -> Path:
     """With BDD100K's validation split as its retention set."""
     return rig.made("factory-bundle", "export", bdd_model(data), "--retention", retention_table(data))

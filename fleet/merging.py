@@ -28,7 +28,7 @@ from ..models.network import Tip
 from ..runtime.settings import UpdateSettings
 from ..train import familiar
 from ..train.adaptation.factory import FactoryKnowledge, LabelledFeatures
-from ..train.adaptation.gate import SHIFT_PER_POINT, probe_shift
+from ..train.adaptation.gate import NEW_FRAMES, SHIFT_PER_POINT, probe_shift
 from ..train.adaptation.search import Progress, UpdateData, chosen_trial, cost_in_words, gains_in_words, search
 from ..train.adaptation.summaries import probabilities
 from .disputes import Claim, claims_of, why_outvoted
@@ -137,7 +137,7 @@ class Merge:
                 continue
             old = rehearsal.factorys.cpu().numpy() if rehearsal else averages.factorys_summaries
             count = max(min(MADE_UP_A_VEHICLE, MOST_MADE_UP // len(reports)), 1)
-            sample = averages.sample(max(MOST_AVERAGES // len(reports), 1))
+            sample = averages.sample(max(MOST_AVERAGES // len(reports), 1), seed)
             lessons.append(_Lesson(shown(report.file), made_up_frames(tip, averages, old, count, seed), sample))
         return lessons
 
@@ -187,9 +187,12 @@ class Merge:
             verdict, tip = search(knowledge, knowledge.tip, data, self.settings, progress)
 
         files = [lesson.file for lesson in lessons]
-        if tip is None:
-            return Merged(verdict.outcome, verdict.reason, [], self.left_out, verdict.trials), None
+        if not verdict.trials:
+            return Merged(verdict.outcome, verdict.reason, [], self.left_out), None
         trial = chosen_trial(verdict.trials)
+        if tip is None:
+            objection = trial.objections[0].replace(NEW_FRAMES, "the vehicles' averages")
+            return Merged("rejected", f"it {objection}; try fewer vehicles", [], self.left_out, verdict.trials), None
         reason = f"on the vehicles' averages it takes {gains_in_words(trial)}. {cost_in_words(trial)}"
         familiarity = Familiarity.of(self.model)
         familiarity = familiarity and familiar.widened_to_averages(familiarity, averages.pooled)

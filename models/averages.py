@@ -49,8 +49,8 @@ class Averages(NamedTuple):
     def after(self, earlier: "Averages | None") -> "Averages":
         return Averages(*(part[-MOST:] for part in (Averages.joined([earlier, self]) if earlier else self)))
 
-    def sample(self, most: int) -> "Averages":
-        rows = np.random.default_rng(0).permutation(len(self.labels))[:most]
+    def sample(self, most: int, seed: int = 0) -> "Averages":
+        rows = np.random.default_rng(seed).permutation(len(self.labels))[:most]
         return Averages(*(part[rows] for part in self))
 
     def as_file(self) -> bytes:

@@ -13,6 +13,11 @@ def campaign() -> Rows:
     yield ["Kills", kills["among quick promotions"] + kills["in a real update"]]
     yield ["Labels acknowledged between them", f"{kills['labels']:,}"]
     yield ["Promotions, and rollbacks", f"{kills['promoted']}, and {kills['rollback']}"]
+    loads = found["kills during loads"]
+    yield [
+        "Kills during loads, and restarts on the new model",
+        f"{loads['kills']}, and {loads['restarted on the new model']}",
+    ]
     yield [f"Ways of damaging {damage['files']} state files", damage["cases"]]
     yield from ([f"Seconds with {large['frames']:,} frames: {what}", took] for what, took in large["seconds"].items())
 

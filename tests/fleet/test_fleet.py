@@ -7,6 +7,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -17,9 +18,10 @@ from roadscene.fleet.disputes import claims_of, why_outvoted
 from roadscene.fleet.learning import Learning, last_layers
 from roadscene.fleet.ranking import rank
 from roadscene.fleet.report_file import LEARNED, read_member, read_report, write_report
-from roadscene.models.averages import MEMBERS, Averages
+from roadscene.models.averages import MEMBERS, MOST, Averages
 from roadscene.models.familiarity import pooled
-from roadscene.models.manifest import ModelFolder
+from roadscene.models.manifest import Architecture, ModelFolder
+from roadscene.models.network import Tip
 from roadscene.models.schema import Schema
 from roadscene.runtime.state import State
 
@@ -182,3 +184,14 @@ def test_a_vehicle_is_outvoted_only_by_those_that_met_the_same_scenes():
     assert outvoted([0, 0, 0, 1], [0, 1, 0, 1]) == ["1"]
     assert outvoted([0, 0], [0, 1]) == ["0"]
     assert outvoted([0, 0], [0, 1], lifts=[(0.5, 1, 0), (0, 1, 0)]) == []  # the factory sees more of `a` in the first
+
+
+def test_the_most_that_a_swin_b_can_have_learned_fits_in_30_mb():
+    swin_b = Architecture("swin_b", 224, 7, 128, (2, 2, 18, 2), (4, 8, 16, 32))
+    with torch.device("meta"):
+        tip = Tip(swin_b, Schema.of({name: "abcdef" for name in "abcdefghi"}))
+    last = {name: value for name, value in tip.state_dict().items() if not name.startswith(("blocks", "norm"))}
+    summaries, labels = np.zeros((MOST, 1024), np.float32), np.zeros((MOST, 9), np.int64)
+    averages = Averages(summaries, summaries, summaries, labels, labels == 0)
+    learning = Learning({name: np.zeros(value.shape, np.float16) for name, value in last.items()}, averages)
+    assert 20e6 < len(learning.as_file()) < 28e6

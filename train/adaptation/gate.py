@@ -22,7 +22,7 @@ ODDS_SHIFT_PER_POINT = 0.3  # the move of a class's threshold, in logits, that s
 MAX_RECALL_LOSS = 0.15
 MAX_PROBE_CLASS_LOSS = 0.5
 MAX_CALIBRATION_LOSS = 0.05
-NOT_SURE = "is not surely better"
+NOT_SURE, NEW_FRAMES = "is not surely better", "the held-out new frames"
 
 
 class EvaluationSet(NamedTuple):
@@ -126,7 +126,7 @@ class Gate:
         is_sure = chance <= allowed_chance(self.earlier_tries, cross_checked=bool(crossed_gains))
         doubts = [
             *([] if is_sure else [_not_surely_better(gains)]),
-            *self._surely_worse(new, "the held-out new frames"),
+            *self._surely_worse(new, NEW_FRAMES),
         ]
         return Trial(
             strength=strength,
