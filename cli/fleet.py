@@ -32,7 +32,7 @@ def report(
 
     written = report_on(open_state(state), out, name)
     learning = "with what it has learned" if written.learned else "which has learned nothing from labels"
-    print(f"wrote {out}: {len(written.days)} days of {written.name} on {written.version}, {learning}")
+    print(f"wrote {out}, of {written.name} on {written.version}, {learning}")
 
 
 @app.command()
@@ -95,7 +95,7 @@ def merge(
         print(f"error: no model was made: {printable(result.reason)}", file=sys.stderr)
         raise Exit(1)
     if not json:
-        print(f"merged {len(result.merged)} vehicles into {out}: {result.reason}")
+        print(f"merged {len(result.merged)} of the reports into {out}: {result.reason}")
 
 
 def _tell(what: str, reports: "list[PassedOver]", to: TextIO) -> None:

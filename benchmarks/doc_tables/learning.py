@@ -60,6 +60,8 @@ def forgetting() -> Rows:
             runs = [run for run in runs if not run.get("verdict", "").startswith("rejected")]
             if not runs:
                 yield [pair, method, "rejected", *[""] * (len(columns) - 1)]
+                for plot in plots:
+                    plot.text(0.5, row, "rejected", ha="center", va="center", transform=plot.get_yaxis_transform())
                 continue
             values = {c: [mean(scores[c[1]] for scores in run[c[0]].values()) for run in runs] for c in columns}
             yield [pair, method, *(spread(values[column]) for column in columns)]
