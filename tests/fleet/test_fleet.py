@@ -7,7 +7,6 @@ import zipfile
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -188,8 +187,7 @@ def test_a_vehicle_is_outvoted_only_by_those_that_met_the_same_scenes():
 
 def test_the_most_that_a_swin_b_can_have_learned_fits_in_30_mb():
     swin_b = Architecture("swin_b", 224, 7, 128, (2, 2, 18, 2), (4, 8, 16, 32))
-    with torch.device("meta"):
-        tip = Tip(swin_b, Schema.of({name: "abcdef" for name in "abcdefghi"}))
+    tip = Tip(swin_b, Schema.of({name: "abcdef" for name in "abcdefghi"}))
     last = {name: value for name, value in tip.state_dict().items() if not name.startswith(("blocks", "norm"))}
     summaries, labels = np.zeros((MOST, 1024), np.float32), np.zeros((MOST, 9), np.int64)
     averages = Averages(summaries, summaries, summaries, labels, labels == 0)
