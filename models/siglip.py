@@ -51,19 +51,18 @@ class ImageTower(nn.Module):
             self.width, _, patch, _ = theirs["embeddings.patch_embedding.weight"].shape
             self.size = patch * round(len(theirs["embeddings.position_embedding.weight"]) ** 0.5)
             depth = sum(name.endswith("layer_norm1.weight") for name in theirs)
-            with torch.device("meta"):
-                self.vit = VisionTransformer(
-                    img_size=self.size,
-                    patch_size=patch,
-                    embed_dim=self.width,
-                    depth=depth,
-                    num_heads=self.width // _HEAD_WIDTH,
-                    num_classes=0,
-                    class_token=False,
-                    global_pool="map",
-                    act_layer="gelu_tanh",
-                    weight_init="skip",
-                )
+            self.vit = VisionTransformer(
+                img_size=self.size,
+                patch_size=patch,
+                embed_dim=self.width,
+                depth=depth,
+                num_heads=self.width // _HEAD_WIDTH,
+                num_classes=0,
+                class_token=False,
+                global_pool="map",
+                act_layer="gelu_tanh",
+                weight_init="skip",
+            )
             self.vit.load_state_dict(_in_timms_names(theirs, depth, self.width), assign=True)
         except (KeyError, RuntimeError) as error:
             raise RoadsceneError(f"{file} is not a SigLIP of the base or large size; use another teacher") from error

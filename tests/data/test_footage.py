@@ -145,7 +145,8 @@ def test_raw_encodings_with_padded_rows(encoding):
 
 def test_a_video_with_a_hole_gives_the_rest_and_says_so(tmp_path):
     content = bytearray(write_video(tmp_path / "hole.mp4", drive("red", 100)).read_bytes())
-    content[len(content) // 3 : len(content) // 3 + 1000] = bytes(1000)
+    start, size = len(content) // 3, len(content) // 12  # over a frame's edge, or it might decode as other pixels
+    content[start : start + size] = bytes(size)
     (tmp_path / "hole.mp4").write_bytes(content)
     frames, complaints = read(tmp_path / "hole.mp4")
     assert 70 < len(frames) < 100 and frames[-1][0].seconds > 3.8 and "is damaged from" in complaints[0]
