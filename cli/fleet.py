@@ -105,11 +105,12 @@ def _tell(what: str, reports: "list[PassedOver]", to: TextIO) -> None:
 
 
 def _row(vehicle: "Standing") -> tuple[str, ...]:
-    figures = ["-"] * 4
+    drift = unfamiliar = unsure = not_valid = "-"
     if vehicle.cameras:
         worst = vehicle.cameras[0]
-        figures[2:] = f"{worst.unsure:.0%}", f"{worst.not_valid:.0%}"
+        unsure, not_valid = f"{worst.unsure:.0%}", f"{worst.not_valid:.0%}"
         if worst.drift is not None:
-            figures[:2] = f"{worst.drift:.2f}", f"{worst.unfamiliar:.0%}"
+            drift, unfamiliar = f"{worst.drift:.2f}", f"{worst.unfamiliar:.0%}"
     version = f"{vehicle.release} {vehicle.version}" if vehicle.release else vehicle.version
-    return vehicle.name, vehicle.file, f"{vehicle.score:.2f}", *figures, version, next(iter(vehicle.concerns), "")
+    concern = vehicle.concerns[0] if vehicle.concerns else ""
+    return vehicle.name, vehicle.file, f"{vehicle.score:.2f}", drift, unfamiliar, unsure, not_valid, version, concern

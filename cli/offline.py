@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from ..core.errors import RoadsceneError
+from ..core.text import shown
 from .options import MODEL_HELP, Backend, Json, Model, Split, State, Topics
 from .output import Complaints, print_json, print_table
 
@@ -100,7 +101,7 @@ def _print_result(result: "Result", schema: "Schema", json: bool) -> None:
     if json:
         print_json(result.as_line(schema))
         return
-    path, probs, labels = str(result.path).encode(errors="replace").decode(), result.probs, result.labels(schema)
+    path, probs, labels = shown(result.path), result.probs, result.labels(schema)
     words = [f"{name}={label} ({probs[name][label]:.0%})" for name, label in labels.items() if probs and label]
     remarks = [f"not valid: {result.reason}"] if result.reason else ["unfamiliar"] * (result.familiar is False)
     print(path, result.frame, *words, *remarks, *[f"camera={result.camera}"] * (result.camera != "front"))

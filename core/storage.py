@@ -87,11 +87,18 @@ def read_record(path: Path, kind: type[T], newest_format: int, max_bytes: int = 
     try:
         if path.stat().st_size > max_bytes:
             raise DamagedError(f"{path} is over the {max_bytes >> 20} MiB limit")
-        content = path.read_bytes()
-        refuse_newer(path, msgspec.json.decode(content, type=_Versioned).format, newest_format)
+        return decode_record(path.read_bytes(), kind, newest_format, path)
+    except FileNotFoundError as error:
+        raise _damaged(path, error) from error
+
+
+def decode_record(content: bytes, kind: type[T], newest_format: int, source: Path | str) -> T:
+    """An error's text begins with `source`."""
+    try:
+        refuse_newer(source, msgspec.json.decode(content, type=_Versioned).format, newest_format)
         return msgspec.json.decode(content, type=kind)
-    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise DamagedError(f"{path} is damaged ({error}); restore it from a copy") from error
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise _damaged(source, error) from error
 
 
 def write_mirrored(path: Path, record: object) -> None:
@@ -113,9 +120,13 @@ def read_mirrored(path: Path, kind: type[T], newest_format: int) -> T:
         raise
 
 
-def refuse_newer(path: Path, found: int, newest: int) -> None:
+def refuse_newer(source: Path | str, found: int, newest: int) -> None:
     if found > newest:
-        raise RoadsceneError(f"{path} has format {found}, and this release reads up to {newest}; upgrade roadscene")
+        raise RoadsceneError(f"{source} has format {found}, and this release reads up to {newest}; upgrade roadscene")
+
+
+def _damaged(source: Path | str, cause: Exception) -> DamagedError:
+    return DamagedError(f"{source} is damaged ({cause}); restore it from a copy")
 
 
 def _sync(path: Path) -> None:

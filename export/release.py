@@ -4,8 +4,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..core.errors import RoadsceneError
-from ..models.manifest import MAX_RELEASE_LENGTH, ModelFolder
+from ..core.text import MAX_NAME_LENGTH, refuse_bad_name
+from ..models.manifest import ModelFolder
 from .signing import read_private_key, sign
 
 
@@ -13,8 +13,7 @@ class Release:
     """It is made before the slow work, so that a bad name or key is refused at once."""
 
     def __init__(self, out: Path, name: str | None = None, key_file: Path | None = None) -> None:
-        if name is not None and not (0 < len(name) <= MAX_RELEASE_LENGTH and name.isprintable()):
-            raise RoadsceneError(f"--release takes 1 to {MAX_RELEASE_LENGTH} printable characters")
+        refuse_bad_name("--release", name)
         self.name = name or named_after(out)
         self.key = read_private_key(key_file) if key_file else None
 
@@ -25,4 +24,4 @@ class Release:
 
 
 def named_after(folder: Path) -> str:
-    return "".join(filter(str.isprintable, folder.resolve().name))[:MAX_RELEASE_LENGTH] or "unnamed"
+    return "".join(filter(str.isprintable, folder.resolve().name))[:MAX_NAME_LENGTH] or "unnamed"

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from .report_file import CameraShares, PassedOver, Report, newest_of_each_vehicle, shown
+from ..core.text import shown
+from .report_file import CameraShares, PassedOver, Report, newest_of_each_vehicle
 
 RECENT_DAYS, PLOTTED_DAYS = 7, 28  # on which it drove
 NOT_VALID_WEIGHT = 3.0

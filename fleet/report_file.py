@@ -9,7 +9,8 @@ from typing import Annotated, Generic, TypeVar
 import msgspec
 
 from ..core.errors import RoadsceneError
-from ..core.storage import PARTIAL, atomic
+from ..core.storage import PARTIAL, atomic, decode_record
+from ..core.text import shown
 from ..runtime.messages import Outcome
 from ..runtime.publish.logbook import Incidents
 
@@ -53,10 +54,6 @@ class Report(msgspec.Struct, kw_only=True):
     learned: str | None = None  # the SHA-256 of `LEARNED`
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
 class PassedOver(msgspec.Struct):
     file: str
     name: str | None  # of the vehicle
@@ -89,14 +86,7 @@ def read_member(file: Path, member: str) -> bytes:
 
 
 def read_report(file: Path) -> Report:
-    content = read_member(file, REPORT)
-    try:
-        found = msgspec.json.decode(content, type=_Versioned).format
-        if found > FORMAT:
-            raise RoadsceneError(f"it has format {found}, and this release reads up to {FORMAT}; upgrade roadscene")
-        return msgspec.json.decode(content, type=Report)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RoadsceneError(f"it is damaged ({error})") from error
+    return decode_record(read_member(file, REPORT), Report, FORMAT, source="it")
 
 
 def newest_of_each_vehicle(
@@ -120,11 +110,6 @@ def newest_of_each_vehicle(
             passed_over.append(PassedOver(shown(older.file), older.name, f"{reason} {shown(latest.file)}"))
         newest[report.vehicle, report.name] = latest
     return list(newest.values()), passed_over
-
-
-def shown(file: Path) -> str:
-    """A name that is not UTF-8 can still be printed."""
-    return str(file).encode(errors="replace").decode()
 
 
 def _files_in(paths: Sequence[Path]) -> Iterator[Path]:

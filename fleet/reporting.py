@@ -14,6 +14,7 @@ import msgspec
 from ..core.errors import RoadsceneError
 from ..core.locks import locked
 from ..core.storage import DamagedError, give_to_folders_owner, read_mirrored, write_mirrored
+from ..core.text import refuse_bad_name
 from ..models.familiarity import alignment_of
 from ..runtime.control.commands import Commands
 from ..runtime.messages import SaveLogbookRequest
@@ -24,7 +25,6 @@ from .learning import Learning
 from .report_file import CameraShares, Report, ReportedDay, read_report, write_report
 
 FORMAT = 1
-MAX_NAME_LENGTH = 100
 
 
 class _Sender(msgspec.Struct):
@@ -37,8 +37,7 @@ class _Sender(msgspec.Struct):
 def report_on(state: State, out: Path, name: str | None = None) -> Report:
     """A name is remembered for later reports. An earlier report at `out` is replaced."""
     _refuse_to_overwrite(out)
-    if name is not None and not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
-        raise RoadsceneError(f"--name takes 1 to {MAX_NAME_LENGTH} printable characters")
+    refuse_bad_name("--name", name)
     commands, line = Commands(state), state.line()
     if state.running:
         with suppress(RoadsceneError):  # a logbook that cannot be saved is among the troubles

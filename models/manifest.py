@@ -7,11 +7,11 @@ import msgspec
 
 from ..core.errors import RoadsceneError
 from ..core.storage import DamagedError, fingerprint, read_record, sha256_of, write_record
+from ..core.text import MAX_NAME_LENGTH
 from .schema import Schema, canonical
 
 FORMAT = 2
 MANIFEST = "model.json"
-MAX_RELEASE_LENGTH = 100
 STARTERS = {"starter": Path(__file__).with_name("starter"), "starter-b": Path(__file__).with_name("starter_b")}
 
 TRUNK_WEIGHTS = "trunk.safetensors"
@@ -95,7 +95,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     steps: list[Step] = []  # oldest first
     taught: Taught | None = None
     settling_s: dict[str, Annotated[float, msgspec.Meta(ge=0, le=3600)]] = {}  # for attributes that change slowly
-    release: Annotated[str, msgspec.Meta(max_length=MAX_RELEASE_LENGTH)] | None = None  # a name for people
+    release: Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)] | None = None  # a name for people
 
     def __post_init__(self) -> None:
         has_classes = min(self.schema.sizes, default=0) >= 1
