@@ -7,7 +7,7 @@ import copy
 import hashlib
 import logging
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +16,9 @@ import numpy as np
 
 from ..core.errors import RoadsceneError
 from ..core.progress import track
+from ..core.text import shown
 from ..data.metrics import accuracies
-from ..data.trials import Trial
+from ..data.trials import Change, Trial
 from ..export.command import export
 from ..export.learned import with_tip
 from ..export.release import Release
@@ -28,13 +29,13 @@ from ..models.network import Tip
 from ..runtime.settings import UpdateSettings
 from ..train import familiar
 from ..train.adaptation.factory import FactoryKnowledge, LabelledFeatures
-from ..train.adaptation.gate import NEW_FRAMES, SHIFT_PER_POINT, probe_shift
+from ..train.adaptation.gate import losses_in_points, probe_shift
 from ..train.adaptation.search import Progress, UpdateData, chosen_trial, cost_in_words, gains_in_words, search
 from ..train.adaptation.summaries import probabilities
 from .disputes import Claim, claims_of, why_outvoted
 from .distilling import changed_by, made_up_frames
 from .learning import Learning, last_layers
-from .report_file import LEARNED, Kept, PassedOver, Report, newest_of_each_vehicle, read_member, shown
+from .report_file import LEARNED, Kept, PassedOver, Report, newest_of_each_vehicle, read_member
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +88,7 @@ class Merge:
         if reports:
             self.knowledge, self.factorys = FactoryKnowledge.of(self.model), last_layers(self.model)
             self._vehicles_tip = copy.deepcopy(self.knowledge.tip)
+            self._factorys_accuracy = self._accuracy(self.knowledge.scored_probs)
             if lessons := self._lessons(*self._screened(reports)):
                 return self._learn(lessons)
         return Merged("skipped", "no report has learning that can be used", [], self.left_out), None
@@ -153,22 +155,23 @@ class Merge:
         """A tip whose blocks an update of release 0.1.0 changed cannot be tried on the factory's summaries."""
         if not np.array_equal(averages.summaries, averages.factorys_summaries):
             return
-        for attribute, points in self._losses(tip):
+        for attribute, points in self._losses(tip).items():
             if not points <= HARM_FROM * self.settings.max_loss_points:  # NaN fails too
                 raise RoadsceneError(f"its labels look wrong: alone it loses {points:.0f} points of {attribute}")
 
-    def _losses(self, tip: Tip) -> Iterator[tuple[str, float]]:
+    def _losses(self, tip: Tip) -> dict[str, float]:
         """On the retention set, and for what that has no label of, on the probes."""
-        schema, knowledge = tip.schema, self.knowledge
-        before = accuracies(schema, knowledge.scored_probs, knowledge.scored.labels)
-        after = accuracies(schema, probabilities(tip, knowledge.scored.features), knowledge.scored.labels)
-        on_probes = probabilities(tip, knowledge.probes)
-        for attribute, columns in schema.columns.items():
-            if attribute in before:
-                yield attribute, 100 * (before[attribute] - after[attribute])
-            elif len(on_probes):
-                shift = probe_shift(knowledge.probe_probs.probs[:, columns], on_probes[:, columns])
-                yield attribute, shift / SHIFT_PER_POINT
+        scored, factorys = self.knowledge.scored, self.knowledge.probe_probs.probs
+        after = self._accuracy(probabilities(tip, scored.features))
+        changes = {name: Change(self._factorys_accuracy[name], after[name], len(scored.labels)) for name in after}
+        on_probes, shifts = probabilities(tip, self.knowledge.probes), {}
+        if len(on_probes):
+            for name, columns in tip.schema.columns.items():
+                shifts[name] = probe_shift(factorys[:, columns], on_probes[:, columns])
+        return losses_in_points(changes, shifts)
+
+    def _accuracy(self, probs: np.ndarray) -> dict[str, float]:
+        return accuracies(self.model.schema, probs, self.knowledge.scored.labels)
 
     def _claims(self, report: Kept[str], averages: Averages) -> list[Claim]:
         probs, usual = probabilities(self.knowledge.tip, averages.factorys_summaries), self.knowledge.probe_probs.probs
@@ -181,7 +184,7 @@ class Merge:
         train = LabelledFeatures(summaries, np.concatenate([lesson.made_up.labels for lesson in lessons]))
         groups = tuple(map(str, range(len(averages.labels))))
         judged = LabelledFeatures(list(averages.factorys_summaries), averages.labels, groups)
-        data = UpdateData(train, judged, LabelledFeatures([], averages.labels[:0]), tests_gain=False)
+        data = UpdateData(train, judged, LabelledFeatures([], averages.labels[:0]), is_merge=True)
         with tempfile.TemporaryDirectory(prefix="roadscene-") as folder:
             progress = Progress(Path(folder), lambda stage: log.info("%s", stage))
             verdict, tip = search(knowledge, knowledge.tip, data, self.settings, progress)
@@ -191,8 +194,8 @@ class Merge:
             return Merged(verdict.outcome, verdict.reason, [], self.left_out), None
         trial = chosen_trial(verdict.trials)
         if tip is None:
-            objection = trial.objections[0].replace(NEW_FRAMES, "the vehicles' averages")
-            return Merged("rejected", f"it {objection}; try fewer vehicles", [], self.left_out, verdict.trials), None
+            reason = f"it {trial.objections[0]}; try fewer vehicles"
+            return Merged("rejected", reason, [], self.left_out, verdict.trials), None
         reason = f"on the vehicles' averages it takes {gains_in_words(trial)}. {cost_in_words(trial)}"
         familiarity = Familiarity.of(self.model)
         familiarity = familiarity and familiar.widened_to_averages(familiarity, averages.pooled)

@@ -22,7 +22,7 @@ ODDS_SHIFT_PER_POINT = 0.3  # the move of a class's threshold, in logits, that s
 MAX_RECALL_LOSS = 0.15
 MAX_PROBE_CLASS_LOSS = 0.5
 MAX_CALIBRATION_LOSS = 0.05
-NOT_SURE, NEW_FRAMES = "is not surely better", "the held-out new frames"
+NOT_SURE = "is not surely better"
 
 
 class EvaluationSet(NamedTuple):
@@ -83,10 +83,10 @@ class Gate:
         probes: Probes,
         max_loss_points: float,
         earlier_tries: int = 0,
-        tests_gain: bool = True,
+        is_merge: bool = False,
     ) -> None:
-        """`tests_gain` is False for a merge, whose gains have each passed that test on their own vehicle."""
-        self.tests_gain = tests_gain
+        """A merge's gains are not tested, since each has passed that test on its own vehicle."""
+        self.is_merge = is_merge
         self.schema, self.new, self.earlier, self.retention = schema, new, earlier, retention
         self.probes, self.plain_probes = probes
         self.max_loss, self.earlier_tries = max_loss_points / 100, earlier_tries
@@ -122,11 +122,11 @@ class Gate:
         ]
         own_gains = net_gains(self.schema, self.new, predictions.new)
         gains = [*own_gains, *crossed_gains]
-        chance = chance_of_gain(gains) if self.tests_gain else 0.0
+        chance = 0.0 if self.is_merge else chance_of_gain(gains)
         is_sure = chance <= allowed_chance(self.earlier_tries, cross_checked=bool(crossed_gains))
         doubts = [
             *([] if is_sure else [_not_surely_better(gains)]),
-            *self._surely_worse(new, NEW_FRAMES),
+            *self._surely_worse(new, "the vehicles' averages" if self.is_merge else "the held-out new frames"),
         ]
         return Trial(
             strength=strength,
@@ -283,8 +283,12 @@ def odds_shift(factory: np.ndarray, candidate: np.ndarray) -> float:
     return float(np.sum(nearness * moves) / (nearness.sum() + 1))  # the 1 keeps a lone probe from deciding
 
 
+def losses_in_points(retention: dict[str, Change], probe_shifts: dict[str, float]) -> dict[str, float]:
+    """Each attribute's loss on old data, from whichever of the two measures it."""
+    on_retention = {name: 100 * (change.before - change.after) for name, change in retention.items()}
+    return {name: shift / SHIFT_PER_POINT for name, shift in probe_shifts.items()} | on_retention
+
+
 def cost_in_points(trial: Trial) -> float:
     """Its worst loss on old data."""
-    on_retention = [100 * (change.before - change.after) for change in trial.retention.values()]
-    on_probes = [shift / SHIFT_PER_POINT for shift in trial.probe_shift.values()]
-    return max([0, *on_retention, *on_probes])
+    return max([0, *losses_in_points(trial.retention, trial.probe_shift).values()])

@@ -47,7 +47,7 @@ class UpdateData(NamedTuple):
     earlier: LabelledFeatures  # held out, from before
     factorys_earlier: Frames = ()  # the same frames, for the factory model
     earlier_tries: int = 0  # that have been put to the test since the last promotion
-    tests_gain: bool = True
+    is_merge: bool = False
     new_in_train: int = 0  # its first so many frames are new, and can serve a cross-check
 
 
@@ -106,7 +106,7 @@ def search(
     new = EvaluationSet(data.new.labels, probabilities(current, new_summaries), data.new.groups)
     earlier = EvaluationSet(data.earlier.labels, probabilities(factory.tip, data.factorys_earlier))
     retention = EvaluationSet(factory.scored.labels, factory.scored_probs)
-    limits = settings.max_loss_points, data.earlier_tries, data.tests_gain
+    limits = settings.max_loss_points, data.earlier_tries, data.is_merge
     gate = Gate(current.schema, new, earlier, retention, factory.probe_probs, *limits)
     if lack := gate.missing_evidence():
         return Verdict("skipped", lack), None
