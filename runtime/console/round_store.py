@@ -35,6 +35,10 @@ class _Change(msgspec.Struct):
     before: str
     after: str
 
+    @property
+    def cell(self) -> tuple[str, str]:
+        return self.path, self.attribute
+
 
 class _Journal(msgspec.Struct):
     format: int = FORMAT
@@ -42,7 +46,16 @@ class _Journal(msgspec.Struct):
     undone: list[float] = []
 
     def latest(self) -> dict[tuple[str, str], _Change]:
-        return {(change.path, change.attribute): change for change in self.changes}
+        return {change.cell: change for change in self.changes}
+
+    def take_out(self, change: _Change) -> bool:
+        """Returns whether it was its cell's last change. If not, undoing the next goes back to before both."""
+        position = self.changes.index(change)
+        del self.changes[position]
+        later = [other for other in self.changes[position:] if other.cell == change.cell]
+        if later and later[0].before == change.after:
+            later[0].before = change.before
+        return not later
 
 
 class RoundStore:
@@ -63,29 +76,28 @@ class RoundStore:
         return attributes
 
     def questions(self) -> list[Picture]:
-        count = len(self._attribute_names(self._rows()))
-        return [one for one in self._pictures() if sum(len(label.classes) for label in one.labels) < count]
+        rows = self._rows()
+        count, pictures = len(self._attribute_names(rows)), self._pictures(rows, self._journal())
+        return [one for one in pictures.values() if sum(len(label.classes) for label in one.labels) < count]
 
     def picture(self, key: str) -> Picture:
-        self._row(self._rows(), key)
-        return next(picture for picture in self._pictures() if picture.key == key)
+        return self._pictures([self._row(self._rows(), key)], self._journal())[key]
 
     def labelled(self) -> list[Picture]:
-        return [picture for picture in self._pictures() if picture.labels]
+        return [picture for picture in self._pictures(self._rows(), self._journal()).values() if picture.labels]
 
     def jpeg(self, key: str, width: int) -> bytes:
-        return to_jpeg(
-            read_image(self.table.resolve().parent / self._row(self._rows(), key)["path"].replace("\\", "/")), width
-        )
+        path = self._row(self._rows(), key)["path"].replace("\\", "/")
+        return to_jpeg(read_image(self.table.resolve().parent / path), width)
 
     def answer(self, answer: Answer) -> None:
         with self._editing() as (rows, journal):
             if answer.given_at in journal.undone or any(one.given_at == answer.given_at for one in journal.changes):
                 return
-            labels = {picture.key: picture.labels for picture in self._pictures()}
+            before = self._pictures(rows, journal)
             for picture in answer.pictures:
                 row = self._row(rows, picture.key)
-                refuse_if_answered_meanwhile(picture, labels[picture.key])
+                refuse_if_answered_meanwhile(picture, before[picture.key].labels)
                 for attribute, name in self._checked(picture.classes, rows).items():
                     cell = name or CANNOT_TELL
                     journal.changes.append(
@@ -98,20 +110,16 @@ class RoundStore:
         with self._editing() as (rows, journal):
             journal.undone.append(given_at)
             for change in [change for change in journal.changes if change.given_at == given_at]:
-                position = journal.changes.index(change)
-                del journal.changes[position]
-                later = [
-                    c for c in journal.changes[position:] if (c.path, c.attribute) == (change.path, change.attribute)
-                ]
-                if later and later[0].before == change.after:
-                    later[0].before = change.before
-                for row in rows if not later else ():
+                if not journal.take_out(change):
+                    continue
+                for row in rows:
                     if row["path"] == change.path and row.get(change.attribute) == change.after:
                         row[change.attribute] = change.before
 
     def withdraw(self, labels: Iterable[tuple[str, int]]) -> None:
-        with self._editing() as (rows, _):
-            classes = {(one.key, label.id): label.classes for one in self._pictures() for label in one.labels}
+        with self._editing() as (rows, journal):
+            pictures = self._pictures(rows, journal).values()
+            classes = {(one.key, label.id): label.classes for one in pictures for label in one.labels}
             for key, label in labels:
                 self._row(rows, key).update(dict.fromkeys(classes.get((key, label), ()), ""))
 
@@ -127,9 +135,9 @@ class RoundStore:
                 edit_table(self.table, changes)
             write_record(self._journal_file, journal)
 
-    def _pictures(self) -> list[Picture]:
-        rows, latest = self._rows(), self._journal().latest()
-        attributes, pictures = self._attribute_names(rows), {}
+    def _pictures(self, rows: list[Row], journal: _Journal) -> dict[str, Picture]:
+        """By key."""
+        latest, attributes, pictures = journal.latest(), self._attribute_names(rows), {}
         for row in rows:
             typed = Label(IN_THE_TABLE, {}, "the table", "person")
             answered = Label(AT_THE_CONSOLE, {}, CONSOLE, "person")
@@ -141,7 +149,7 @@ class RoundStore:
                     typed.classes[attribute] = name
             labels = [label for label in (typed, answered) if label.classes]
             pictures.setdefault(_key(row), Picture(_key(row), labels, self.guesses.get(row["path"], {})))
-        return list(pictures.values())
+        return pictures
 
     def _checked(self, classes: Classes, rows: list[Row]) -> Classes:
         added = self._attribute_names(rows)[len(self._schema.attributes) :]
