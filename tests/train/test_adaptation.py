@@ -1,6 +1,7 @@
 """The parts of an update that need no daemon: its statistics, its doubts, its familiarity and its alignment."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,10 +18,11 @@ from roadscene.models.manifest import ModelFolder
 from roadscene.models.schema import Schema
 from roadscene.runtime.settings import UpdateSettings
 from roadscene.train import familiar
-from roadscene.train.adaptation import lfl, search
+from roadscene.train.adaptation import cross_check, lfl, search
 from roadscene.train.adaptation.alignment import fit_camera, scene_explained_away
 from roadscene.train.adaptation.doubts import Opinion, Statement, find_doubts
 from roadscene.train.adaptation.factory import FactoryKnowledge, LabelledFeatures, replayed_rows
+from roadscene.train.adaptation.gate import EvaluationSet, net_gains
 from roadscene.train.adaptation.significance import allowed_chance, chance_of_gain
 from roadscene.train.inputs import FeatureCache
 
@@ -49,6 +51,45 @@ def test_a_useless_candidate_is_seldom_promoted_however_often_it_is_tried_and_a_
     assert sum(allowed_chance(tries) + allowed_chance(tries, cross_checked=True) for tries in range(10_000)) <= 0.05
     assert share_promoted(skill=0) <= 0.05
     assert share_promoted(skill=5, vehicles=50) >= 0.9
+
+
+def share_promoted_with_cross_checks(signal, vehicles, tries=3):
+    """A "tip" is a direction that parts two classes. Siblings share frames, so their gains are not independent."""
+    random, promoted, schema = np.random.default_rng(0), 0, Schema.of({"a": "xy"})
+
+    def learn(summaries, labels):
+        return SimpleNamespace(schema=schema, direction=(2 * labels[:, 0] - 1) @ summaries)
+
+    for _ in range(vehicles):
+        summaries = random.normal(size=(60 * tries, 4))
+        labels = (signal * summaries[:, :1] + random.normal(size=(len(summaries), 1)) > 0).astype(int)
+        current = SimpleNamespace(schema=schema, direction=np.eye(4)[1])
+        for earlier in range(tries):
+            rows = np.arange(60 * (earlier + 1))
+            train, new = (
+                LabelledFeatures(summaries[part], labels[part], tuple(map(str, part)))
+                for part in (rows[rows % 4 > 0], rows[::4])
+            )
+            before, after = (sides(tip, new.features) for tip in (current, learn(train.features, train.labels)))
+            gains = net_gains(schema, EvaluationSet(new.labels, before, new.groups), after)
+            is_sure = chance_of_gain(gains) <= allowed_chance(earlier)
+            if not is_sure and chance_of_gain(gains) <= search.HOPELESS_CHANCE:
+                gains += cross_check.crossed_gains(current, train, len(train.labels), new, learn)
+                is_sure = chance_of_gain(gains) <= allowed_chance(earlier, cross_checked=True)
+            if is_sure:
+                promoted += 1
+                break
+    return promoted / vehicles
+
+
+def sides(tip, summaries):
+    return np.outer(summaries @ tip.direction, [-1, 1])
+
+
+def test_the_cross_check_keeps_false_promotions_within_the_same_limit(monkeypatch):
+    monkeypatch.setattr(cross_check, "probabilities", sides)
+    assert share_promoted_with_cross_checks(signal=0, vehicles=1000) <= 0.05
+    assert share_promoted_with_cross_checks(signal=2, vehicles=50) >= 0.9
 
 
 def retention_of(bundle):

@@ -9,6 +9,26 @@ from support import PATIENCE_S
 
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
+# Of every visible text: its colour against all the backgrounds behind it, by WCAG's formula.
+LOWEST_CONTRAST = """() => {
+  const parts = (colour) => colour.match(/[\\d.]+/g).map(Number);
+  const linear = (value) => (value <= 10.31 ? value / 3294.6 : ((value / 255 + 0.055) / 1.055) ** 2.4);
+  const light = ([r, g, b]) => 0.2126 * linear(r) + 0.7152 * linear(g) + 0.0722 * linear(b) + 0.05;
+  const canvas = document.body.appendChild(document.createElement("div"));
+  canvas.style.background = "Canvas";
+  const behind = (node) => {
+    const [r, g, b, opacity = 1] = parts(getComputedStyle(node ?? canvas).backgroundColor);
+    if (opacity === 1) return [r, g, b];
+    return behind(node.parentElement).map((under, channel) => opacity * [r, g, b][channel] + (1 - opacity) * under);
+  };
+  const hasText = (node) => [...node.childNodes].some((child) => child.nodeType === 3 && child.data.trim());
+  const texts = [...document.querySelectorAll("body *")].filter((node) => hasText(node) && node.checkVisibility());
+  return Math.min(...texts.map((node) => {
+    const lights = [parts(getComputedStyle(node).color), behind(node)].map(light);
+    return Math.max(...lights) / Math.min(...lights);
+  }));
+}"""
+
 expect.set_options(timeout=1000 * PATIENCE_S)
 
 
@@ -37,6 +57,19 @@ def page(browser):
     yield context.new_page()
     context.close()
     assert not faults
+
+
+@pytest.fixture(params=[(360, "light"), (768, "dark")], ids=["light phone", "dark tablet"])
+def assert_legible(page, request):
+    width, scheme = request.param
+    page.set_viewport_size({"width": width, "height": 800})
+    page.emulate_media(color_scheme=scheme)
+
+    def check():
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate(LOWEST_CONTRAST) >= 4.5
+
+    return check
 
 
 class Consoles:

@@ -15,19 +15,6 @@ from roadscene.runtime.state import State
 from roadscene.train.refine import Acquisition, refine
 from roadscene.train.settings import RefineSettings, TrainSettings
 
-# Of every visible text: its colour against the nearest background behind it, by WCAG's formula.
-LOWEST_CONTRAST = """() => {
-  const parts = (colour) => colour.match(/[\\d.]+/g).map(Number);
-  const linear = (value) => (value <= 10.31 ? value / 3294.6 : ((value / 255 + 0.055) / 1.055) ** 2.4);
-  const light = ([r, g, b]) => 0.2126 * linear(r) + 0.7152 * linear(g) + 0.0722 * linear(b) + 0.05;
-  const behind = (node) => (parts(getComputedStyle(node).backgroundColor)[3] ?? 1) ? node : behind(node.parentElement);
-  const hasText = (node) => [...node.childNodes].some((child) => child.nodeType === 3 && child.data.trim());
-  return Math.min(...[...document.querySelectorAll("body *")].filter((node) => hasText(node) && node.checkVisibility()).map((node) => {
-    const lights = [getComputedStyle(node).color, getComputedStyle(behind(node)).backgroundColor].map((one) => light(parts(one)));
-    return Math.max(...lights) / Math.min(...lights);
-  }));
-}"""  # noqa: E501
-
 
 @pytest.fixture(scope="module")
 def driven(tmp_path_factory, bundle):
@@ -288,13 +275,9 @@ def test_labels_are_browsed_corrected_and_withdrawn_singly_or_whole(page, consol
     assert roads(state) == {}
 
 
-@pytest.mark.parametrize(("width", "scheme"), [(360, "light"), (768, "dark")])
-def test_no_tab_scrolls_sideways_or_has_faint_text(page, console, state, lesson, width, scheme):
+def test_no_tab_scrolls_sideways_or_has_faint_text(page, console, state, lesson, assert_legible):
     import_table(state.path, lesson)
-    page.set_viewport_size({"width": width, "height": 800})
-    page.emulate_media(color_scheme=scheme)
     address = console("--state", state.path)
     for tab, part in {"label": "img", "grid": "img", "browse": "img", "models": "article"}.items():
         expect(open_tab(page, address, tab).locator(f"#{tab}-tab {part}").first).to_be_visible()
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-        assert page.evaluate(LOWEST_CONTRAST) >= 4.5
+        assert_legible()
