@@ -22,6 +22,7 @@ import zmq
 
 from roadscene.data.examples import read_examples
 from roadscene.data.images import read_image
+from roadscene.engines.cpu import lacks_vnni
 from roadscene.engines.open_vino import import_openvino
 from roadscene.models.checkpoint import load_network
 from roadscene.models.manifest import ModelFolder
@@ -136,7 +137,7 @@ def quantised_by_onnx_runtime(path: Path, data: Path | None, kind: str) -> Path:
     """`dynamic` is what its guide advises for transformers. Without VNNI it advises seven-bit weights."""
     from onnxruntime import quantization
 
-    reduce_range = "vnni" not in rig.instruction_set()
+    reduce_range = lacks_vnni()
     out = path.with_suffix(f".{kind}-{7 if reduce_range else 8}.onnx")
     if not out.exists():
         quantization.quant_pre_process(path, out, skip_symbolic_shape=True)
@@ -156,15 +157,18 @@ def in_openvino(bundle: Path, data: Path | None, batch: int, int8: bool = False,
 
 
 def quantised_by_nncf(path: Path, data: Path | None) -> Path:
-    """With its settings for transformers, which include SmoothQuant."""
-    out = path.with_suffix(".nncf.xml")
+    """With its settings for transformers, which include SmoothQuant. Without VNNI, also with its fix for overflow."""
+    out = path.with_suffix(f".nncf-{rig.instruction_set()}.xml")
     if not out.exists():
         os.environ["NNCF_CI"] = "1"  # which switches its telemetry off
         openvino = import_openvino()
         import nncf
 
         calibration = nncf.Dataset(calibration_batches(data))
-        model = nncf.quantize(openvino.Core().read_model(path), calibration, model_type=nncf.ModelType.TRANSFORMER)
+        how = {"model_type": nncf.ModelType.TRANSFORMER}
+        if lacks_vnni():
+            how["advanced_parameters"] = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
+        model = nncf.quantize(openvino.Core().read_model(path), calibration, **how)
         openvino.save_model(model, out, compress_to_fp16=False)
     return out
 
