@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import os
 import shutil
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import msgspec
 import numpy as np
@@ -50,18 +52,20 @@ RESULTS = f"speed-{torch.cuda.get_device_name().replace(' ', '-').lower()}" if p
 
 
 def swin_b(data: Path | None) -> ModelFolder:
-    if data:
-        return trained_bundle(data)
-    out = rig.WORK / "swin-b-random"
+    return trained_bundle(data) if data else with_random_weights("swin-b", rig.SWIN_B)
+
+
+def with_random_weights(name: str, architecture: str) -> ModelFolder:
+    out = rig.WORK / f"{name}-random"
     if (out / "model.json").exists():
         return ModelFolder(out)
     torch.manual_seed(0)
-    network = new_network(rig.SWIN_B, Schema.of(load_settings(TrainSettings, DSI).schema), pretrained=False)
+    network = new_network(architecture, Schema.of(load_settings(TrainSettings, DSI).schema), pretrained=False)
     probes = np.zeros((0, *network.architecture.feature_shape), np.float32)
     pooled = np.random.default_rng(0).normal(size=(200, probes.shape[2])).astype(np.float32)
     familiarity = familiar.fit(pooled[:150], pooled[150:])  # so that its cost is timed too
     extras = Extras(contents={files.FAMILIARITY: familiarity.as_file()})
-    return write_bundle(save_checkpoint(network, probes, rig.WORK / "swin-b", extras), out)
+    return write_bundle(save_checkpoint(network, probes, rig.WORK / name, extras), out)
 
 
 def unqualified(bundle: ModelFolder) -> ModelFolder:
@@ -71,10 +75,12 @@ def unqualified(bundle: ModelFolder) -> ModelFolder:
     return ModelFolder.seal(out, msgspec.structs.replace(bundle.manifest, int8_loss={}), [])
 
 
-def our_rows(data: Path | None, batch: int = 1) -> dict[str, tuple[ModelFolder, str, Callable]]:
+def our_rows(bundle: ModelFolder, batch: int = 1) -> dict[str, tuple[ModelFolder, str, Callable]]:
     """By title: the bundle, the back end, and a function from prepared frames to probabilities."""
-    bundle, rows = swin_b(data), {}
-    for model, names in ((bundle, OUR_BACKENDS), (unqualified(bundle), [] if peers.ON_GPU else ["openvino"])):
+    rows, choices = {}, [(bundle, OUR_BACKENDS)]
+    if not peers.ON_GPU:
+        choices.append((unqualified(bundle), ["openvino"]))
+    for model, names in choices:
         for backend, tip in runnable(model, names, batch):
             rows[f"roadscene, {backend}"] = model, backend.name, tip.probabilities
     return rows
@@ -95,7 +101,7 @@ def accuracy(data: Path | None) -> None:
         outputs = np.concatenate([np.array(model(frame)) for frame in frames])
         rig.record(f"{RESULTS}-accuracy", name, accuracies(bundle.schema, outputs, labels))
 
-    for name, (_, _, model) in our_rows(data).items():
+    for name, (_, _, model) in our_rows(bundle).items():
         if not name.endswith("(fp32)"):
             score(name, lambda frame, model=model: model(frame[None]))
     for name in peer_names(data):
@@ -105,7 +111,8 @@ def accuracy(data: Path | None) -> None:
 
 
 def side_by_side(data: Path | None) -> None:
-    bundle, ours, frame = swin_b(data), our_rows(data), prepare(rendered_drive.render(1), 224)[None]
+    bundle = swin_b(data)
+    ours, frame = our_rows(bundle), prepare(rendered_drive.render(1), 224)[None]
     if any(name.startswith("stock ONNX") for name in peer_names(data)):
         peers.stock_onnx(bundle.path, 1)
     model_ms = multiprocessing.get_context("spawn").Value("d")
@@ -137,16 +144,25 @@ def side_by_side(data: Path | None) -> None:
 
 
 def batch_of_eight(data: Path | None) -> None:
-    """The model alone, on a GPU. A CPU gains nothing from a batch."""
-    if not peers.ON_GPU:
-        return
-    images = [rendered_drive.render(second) for second in range(8)]
+    """On a GPU. A CPU gains nothing from a batch."""
+    if peers.ON_GPU:
+        model_alone("batch-8", swin_b(data), data, batch=8)
+
+
+def swin_t(_: Path | None) -> None:
+    """On a GPU, where widths that are no powers of two could slow our kernels."""
+    if peers.ON_GPU:
+        model_alone("swin-t", with_random_weights("swin-t", rig.SWIN_T), None, batch=1)
+
+
+def model_alone(title: str, bundle: ModelFolder, data: Path | None, batch: int) -> None:
+    images = [rendered_drive.render(second) for second in range(batch)]
     frames = np.stack([prepare(image, 224) for image in images])
     pixels = peers.normalised(images).astype(np.float16)
-    runs = {name: partial(model, frames) for name, (_, _, model) in our_rows(data, batch=8).items()}
+    runs = {name: partial(model, frames) for name, (_, _, model) in our_rows(bundle, batch).items()}
     for name in peer_names(data):
         try:
-            runs[name] = partial(peers.peers()[name](swin_b(data).path, data, 8), pixels)
+            runs[name] = partial(peers.peers()[name](bundle.path, data, batch), pixels)
         except (RoadsceneError, ImportError, RuntimeError) as error:
             print(f"{name} does not run here: {error}")
     times = defaultdict(list)
@@ -154,7 +170,16 @@ def batch_of_eight(data: Path | None) -> None:
         for name, run in runs.items():
             times[name] += timed(run, FRAMES + 1)[1:]
     for name in runs:
-        rig.record(f"{RESULTS}-batch-8", name, msgspec.to_builtins(Latency.of(times[name])))
+        rig.record(f"{RESULTS}-{title}", name, msgspec.to_builtins(Latency.of(times[name])))
+
+
+def first_start(data: Path | None) -> None:
+    """From starting the daemon's process to its first labels, with nothing compiled or tuned before."""
+    serve = partial(serve_daemon, str(swin_b(data).path), "auto", 1)
+    with tempfile.TemporaryDirectory() as empty, patch.dict(os.environ, XDG_CACHE_HOME=empty, TRITON_CACHE_DIR=empty):
+        started = time.monotonic()
+        with stopwatch(serve):
+            rig.record(f"{RESULTS}_more", "first start", {"seconds": time.monotonic() - started})
 
 
 def cameras(data: Path | None) -> None:
@@ -182,7 +207,7 @@ def floor(data: Path | None) -> None:
     rig.record(f"{RESULTS}_more", "floor", figures)
 
 
-PARTS = {part.__name__: part for part in (accuracy, side_by_side, batch_of_eight, cameras, floor)}
+PARTS = {part.__name__: part for part in (accuracy, side_by_side, batch_of_eight, swin_t, first_start, cameras, floor)}
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.errors import RoadsceneError
+from ..core.text import shown
 from ..data.footage import pictures_in
 from ..data.images import is_image
 from ..data.recordings.formats import is_recording
@@ -62,7 +63,7 @@ class Result(NamedTuple):
     def as_line(self, schema: Schema) -> dict[str, object]:
         labels = self.labels(schema)
         return {
-            "path": str(self.path).encode(errors="replace").decode(),
+            "path": shown(self.path),
             "frame": self.frame,
             "labels": labels,
             "probs": self.probs or dict.fromkeys(labels),

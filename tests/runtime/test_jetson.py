@@ -6,9 +6,10 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import cv2
 import pytest
 import torch
-from support import PATIENCE_S, ROOT, SYSTEM_PYTHON, import_table, until
+from support import PATIENCE_S, ROOT, SYSTEM_PYTHON, drive, import_table, roadscene, until
 
 from roadscene.engines import gpu, tensor_rt
 from roadscene.engines.backend import GPU_NAMES
@@ -132,11 +133,17 @@ def test_a_cached_plan_that_tensorrt_refuses_is_built_again(bundle):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_the_daemon_labels_and_learns_there(start, clip, lesson):
-    daemon = start(clip, options=["--loop"], on_gpu=True).ready()
+def test_on_a_gpu_the_daemon_labels_learns_and_loads_there(start, lesson, tmp_path):
+    (pictures := tmp_path / "pictures").mkdir()
+    for number, image in enumerate(drive("red", 45)):
+        cv2.imwrite(str(pictures / f"{number}.png"), image)
+    daemon = start(pictures, options=["--loop"], on_gpu=True).ready()
     assert daemon.frames.first()["attributes"]["road"]["label"] == "red"
     import_table(daemon.state, lesson)
     version = daemon.control.update().version
     assert version.endswith("v1") and until(lambda: daemon.frames.receive()["model"] == version)
+    roadscene("export", "--state", daemon.state, "--out", tmp_path / "learned")
+    loaded = daemon.control.load(tmp_path / "learned").version
+    assert loaded != version and daemon.frames.first(lambda message: message["model"] == loaded)["valid"]
     status = daemon.control.status()
     assert status.backend in GPU_NAMES and not status.troubles
