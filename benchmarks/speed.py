@@ -91,7 +91,7 @@ def peer_names(data: Path | None) -> list[str]:
 
 
 def accuracy(data: Path | None) -> None:
-    """On BDD100K's test split, from the same prepared frames. trained_swin_b.py scores FP32, which all rows share."""
+    """On BDD100K's test split, from the same prepared frames. The peers in FP32 share the score of our FP32."""
     if data is None:
         return
     bundle, test = swin_b(data), bdd_split(data, "test")
@@ -102,8 +102,7 @@ def accuracy(data: Path | None) -> None:
         rig.record(f"{RESULTS}-accuracy", name, accuracies(bundle.schema, outputs, labels))
 
     for name, (_, _, model) in our_rows(bundle).items():
-        if not name.endswith("(fp32)"):
-            score(name, lambda frame, model=model: model(frame[None]))
+        score(name, lambda frame, model=model: model(frame[None]))
     for name in peer_names(data):
         if not name.endswith("(fp32)"):
             model = peers.peers()[name](bundle.path, data, 1)

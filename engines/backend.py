@@ -15,11 +15,11 @@ from ..models.reference import FEATURE_TOLERANCE, PROBABILITY_TOLERANCE, Precisi
 from .cpu import lacks_vnni
 from .engine import Engine, Library, Part, PartName, UnavailableError
 from .gpu import is_lasting_fault
+from .qualification import is_qualified
 from .runner import Runner
 
-MAX_INT8_LOSS = 0.5  # points of accuracy, on any attribute
 GPU_NAMES = ("tensorrt", "tensorrt_rtx", "onnxruntime_cuda", "fused")
-CPU_NAMES = ("openvino", "onnxruntime_cpu")
+CPU_NAMES = ("fused_cpu", "openvino", "onnxruntime_cpu")
 NAMES = GPU_NAMES + CPU_NAMES
 
 
@@ -45,6 +45,8 @@ class Backend:
         self.name = name
         self.unused_gpu: str | None = None  # why `auto` came down to the CPU, on a machine with a GPU
         with self._failures():
+            if name == "fused_cpu" and not is_qualified(name, bundle):
+                raise UnavailableError("it needs a model that has qualified for INT8; see `export --check`")
             self._library = _library(name, threads, thorough)
         self.precision: Precision = precision or self._best_precision(bundle)
         self._batch = cameras if self._library.on_gpu else 1  # a CPU gains nothing from a batch
@@ -173,11 +175,6 @@ class LoadedTip:
         return Classified(result[:, : self._classes].copy(), distances, fetch_features)
 
 
-def is_qualified(name: str, bundle: ModelFolder) -> bool:
-    """For INT8, on this back end."""
-    return name in bundle.manifest.int8_loss and bundle.manifest.int8_loss[name] <= MAX_INT8_LOSS
-
-
 def _library(name: str, threads: int, thorough: bool) -> Library:
     if name.startswith("tensorrt"):
         from .tensor_rt import TensorRt
@@ -187,6 +184,10 @@ def _library(name: str, threads: int, thorough: bool) -> Library:
         from .fused import Fused
 
         return Fused(thorough)
+    if name == "fused_cpu":
+        from .fused_cpu import FusedCpu
+
+        return FusedCpu(threads)
     if name == "openvino":
         from .open_vino import OpenVino
 

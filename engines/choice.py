@@ -9,10 +9,11 @@ from ..core.errors import RoadsceneError
 from ..core.storage import DamagedError
 from ..models.manifest import ModelFolder
 from . import gpu
-from .backend import CPU_NAMES, GPU_NAMES, NAMES, Backend, LoadedTip, is_qualified
+from .backend import CPU_NAMES, GPU_NAMES, NAMES, Backend, LoadedTip
 from .cache import recall
 from .cpu import lacks_vnni
 from .engine import UnavailableError
+from .qualification import is_qualified
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def open_backend(
 def by_preference(timings: dict[str, float], has_gpu: bool, prefer_onnx_runtime: bool = False) -> list[str]:
     """Those on the GPU, then those on the CPU. Within each, the fastest that `export` timed here, then the rest."""
     on_gpu = [name for name in GPU_NAMES if has_gpu or name != "fused"]  # which imports torch to look for a GPU
-    on_cpu = reversed(CPU_NAMES) if prefer_onnx_runtime else CPU_NAMES
+    on_cpu = sorted(CPU_NAMES, key=lambda name: prefer_onnx_runtime and name == "openvino")
 
     def milliseconds(name: str) -> float:
         return timings.get(name, math.inf)
@@ -66,4 +67,4 @@ def refuse_unknown(name: str) -> None:
 
 
 def timings_key(bundle: ModelFolder) -> tuple[object, ...]:
-    return "timings", lacks_vnni(), bundle.architecture, bundle.manifest.int8_loss
+    return "timings", NAMES, lacks_vnni(), bundle.architecture, bundle.manifest.int8_loss

@@ -29,7 +29,7 @@ class Linear(NamedTuple):
     bias: np.ndarray
 
 
-class Ops(Protocol[T]):
+class TrunkOps(Protocol[T]):
     """Tokens are [batch, tokens, channels]."""
 
     def patches(self, frames: T, size: int) -> T:
@@ -50,6 +50,10 @@ class Ops(Protocol[T]):
         """Standardises, then attends within each run of tokens. `bias` is [windows or 1, heads, run, run]."""
         ...
 
+
+class Ops(TrunkOps[T], Protocol[T]):
+    """With those that only the tip needs."""
+
     def pool(self, x: T) -> T:
         """The mean of the standardised tokens. It and all that follows it are in FP32."""
         ...
@@ -69,7 +73,7 @@ class Ops(Protocol[T]):
         ...
 
 
-def trunk(ops: Ops[T], frames: T, weights: Weights, architecture: Architecture) -> T:
+def trunk(ops: TrunkOps[T], frames: T, weights: Weights, architecture: Architecture) -> T:
     side = architecture.size // PATCH
     x = ops.linear(ops.patches(frames, architecture.size), _patch_embedding(weights))
     x = ops.norm(x, weights["patch_embed.norm.weight"], weights["patch_embed.norm.bias"])
@@ -109,8 +113,14 @@ def watchful_tip(
     return ops.join(probs, ops.linear(mean, whitening))
 
 
+def by_patch(size: int) -> np.ndarray:
+    """A frame's rows are cut into runs of one patch's width. This is their order, patch by patch."""
+    side = size // PATCH
+    return np.arange(size * side).reshape(side, PATCH, side).transpose(0, 2, 1).ravel()
+
+
 def _blocks(
-    ops: Ops[T], x: T, weights: Weights, prefix: str, architecture: Architecture, stage: int
+    ops: TrunkOps[T], x: T, weights: Weights, prefix: str, architecture: Architecture, stage: int
 ) -> tuple[T, np.ndarray]:
     """Takes tokens in raster order. Returns them with the raster position of each."""
     side = architecture.size // PATCH >> stage

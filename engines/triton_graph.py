@@ -125,9 +125,7 @@ class TritonOps:
         self._unused = torch.zeros(1, device=device)  # for an argument that a kernel's constants switch off
 
     def patches(self, frames: Tokens, size: int) -> Tokens:
-        side = size // PATCH
-        by_patch = np.arange(size * side).reshape(side, PATCH, side).transpose(0, 2, 1).ravel()
-        return self.take(frames, by_patch, PATCH)
+        return self.take(frames, graph.by_patch(size), PATCH)
 
     def take(self, x: Tokens, index: np.ndarray, joined: int = 1) -> Tokens:
         return x._replace(rows=x.rows[:, index].reshape(len(x.rows), -1, joined))

@@ -1,7 +1,7 @@
 """`roadscene export`: a bundle, qualified and timed on this machine's back ends."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +12,10 @@ from ..core.storage import atomic
 from ..data.examples import Example, label_matrix, labelled_for, merged, read_for
 from ..data.images import read_image
 from ..data.metrics import accuracies
-from ..engines.backend import CPU_NAMES, MAX_INT8_LOSS, Backend, LoadedTip
+from ..engines.backend import CPU_NAMES, Backend, LoadedTip
 from ..engines.batches import run_on_images
 from ..engines.choice import open_backend
+from ..engines.qualification import MAX_INT8_LOSS
 from ..engines.timing import rank_backends, runnable
 from ..models import manifest as files
 from ..models.checkpoint import Extras
@@ -82,13 +83,20 @@ def _qualify_int8(bundle: ModelFolder, examples: list[Example]) -> ModelFolder:
     sample = (prepare(read_image(fitting[row]), size) for row in rows)
     bundle = with_int8(bundle, measure_ranges(bundle, sample), {})
     exact = accuracy(*next(runnable(bundle, CPU_NAMES)))
-    on_trial = ModelFolder.seal(bundle.path, replace(bundle.manifest, int8_loss=dict.fromkeys(CPU_NAMES, 0.0)), [])
+
+    def on_trial() -> Iterator[tuple[Backend, LoadedTip]]:
+        """Each as if it alone had qualified, so that none goes by another's check."""
+        for name in CPU_NAMES:
+            yield from runnable(
+                ModelFolder.seal(bundle.path, replace(bundle.manifest, int8_loss={name: 0.0}), []), [name]
+            )
+
     losses = {}
-    for backend, tip in runnable(on_trial, CPU_NAMES):
+    for backend, tip in on_trial():
         if backend.precision != "int8":  # this processor has no use for it, so nothing here can qualify it
             continue
         losses[backend.name] = loss = round(100 * float((exact - accuracy(backend, tip)).max()), 3)
-        verdict = "qualified" if loss <= MAX_INT8_LOSS else f"over the limit of {MAX_INT8_LOSS}, so it stays in FP32"
+        verdict = "qualified" if loss <= MAX_INT8_LOSS else f"over the limit of {MAX_INT8_LOSS}, so it is not used"
         log.info("INT8 on %s loses at most %.2f points on %d images: %s", backend.name, loss, len(paths), verdict)
     return ModelFolder.seal(bundle.path, replace(bundle.manifest, int8_loss=losses), [])
 

@@ -5,7 +5,7 @@ from statistics import mean
 import rig
 from kaa import ATTRIBUTES as BDD
 
-from roadscene.engines.backend import MAX_INT8_LOSS
+from roadscene.engines.qualification import MAX_INT8_LOSS
 
 from .rows import Rows, points, table
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _LIBRARIES = ("cv2", "numpy", "onnx", "safetensors", "zmq", "timm", "torch", "torchvision")
 _DISTRIBUTIONS = ("numpy", "onnx", "onnxruntime", "onnxruntime-gpu", "openvino", "pyzmq", "tensorrt", "timm", "torch")
+_DISTRIBUTIONS += ("llvmlite",)
 
 
 class Finding(msgspec.Struct):

@@ -13,7 +13,7 @@ import pytest
 from support import ROOT, blocks, picture, roadscene, until
 
 from roadscene.data import rendered_drive
-from roadscene.engines.backend import MAX_INT8_LOSS
+from roadscene.engines.qualification import MAX_INT8_LOSS
 from roadscene.models.manifest import STARTERS, ModelFolder
 from roadscene.runtime.client.commands import default_state, is_running
 

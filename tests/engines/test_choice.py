@@ -1,6 +1,7 @@
 """What `auto` and INT8 do on processors with and without VNNI."""
 
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -10,11 +11,15 @@ from msgspec.structs import replace
 from safetensors.numpy import load_file
 from support import drive
 
-from roadscene.engines import backend, cache, choice, timing
+pytest.importorskip("llvmlite")
+
+from roadscene.engines import backend, cache, choice, fused_cpu, timing
+from roadscene.engines.engine import UnavailableError
 from roadscene.engines.graph import Linear
 from roadscene.engines.onnx_graph import trunk_graph
 from roadscene.engines.onnx_runtime_graph import OnnxRuntimeOps
 from roadscene.engines.quantise import BOUND_PAIRS, quantise
+from roadscene.engines.simd import INSTRUCTION_SETS
 from roadscene.export.bundle import measure_ranges, with_int8, write_bundle
 from roadscene.models.manifest import ModelFolder
 from roadscene.models.prepare import prepare
@@ -26,6 +31,12 @@ FRAMES = np.stack([prepare(drive(road, 1)[0], 64) for road in ("red", "green", "
 def qualified(checkpoint, tmp_path_factory):
     bundle = write_bundle(ModelFolder(checkpoint), tmp_path_factory.mktemp("qualified"))
     return with_int8(bundle, measure_ranges(bundle, FRAMES), {"openvino": 0.01, "onnxruntime_cpu": 0.02})
+
+
+def with_losses(bundle, losses):
+    bundle = ModelFolder(bundle.path)
+    bundle.manifest = replace(bundle.manifest, int8_loss=losses)
+    return bundle
 
 
 @given(st.integers(0, 2**32), st.sampled_from([2, 16, 96]), st.booleans())
@@ -60,16 +71,46 @@ def test_without_timings_auto_goes_by_the_instruction_set(qualified, monkeypatch
     monkeypatch.setattr(choice, "GPU_NAMES", ())
     for module in (backend, choice):
         monkeypatch.setattr(module, "lacks_vnni", lambda: lacks_vnni)
+    assert str(choice.open_backend("auto", qualified)[0]) == "fused_cpu (int8)"
+    monkeypatch.setitem(sys.modules, "roadscene.engines.fused_cpu", None)  # as where llvmlite is missing
     assert (
         str(choice.open_backend("auto", qualified)[0]),
         backend.Backend("openvino", qualified).precision,
     ) == expected
 
 
+@pytest.mark.parametrize(
+    ("losses", "expected"),
+    [
+        ({"openvino": 0.1}, True),
+        ({"openvino": 0.6, "onnxruntime_cpu": 0.1}, False),
+        ({"openvino": 0.1, "fused_cpu": 0.6}, False),
+        ({"fused_cpu": 0.1}, True),
+        ({}, False),
+    ],
+)
+def test_fused_cpu_goes_by_its_own_check_or_else_by_openvinos(qualified, losses, expected):
+    model = with_losses(qualified, losses)
+    if expected:
+        assert backend.Backend("fused_cpu", model).precision == "int8"
+    else:
+        with pytest.raises(UnavailableError, match="qualified for INT8"):
+            backend.Backend("fused_cpu", model)
+
+
+@pytest.mark.parametrize(("loss", "products"), [(0.1, "pairs"), (0.6, "widened")])
+def test_without_vnni_the_coarser_rounding_is_used_only_where_it_has_qualified(qualified, monkeypatch, loss, products):
+    used, build = [], fused_cpu.trunk_program
+    monkeypatch.setattr(fused_cpu, "instruction_sets", lambda: INSTRUCTION_SETS[-2:])
+    monkeypatch.setattr(fused_cpu, "trunk_program", lambda *given: used.append(given[-1].products) or build(*given))
+    for _ in range(2):  # the second time, from the cache
+        backend.Backend("fused_cpu", with_losses(qualified, {"openvino": 0.1, "onnxruntime_cpu": loss}))
+    assert used == [products]
+
+
 @pytest.mark.parametrize(("others_s", "is_kept"), [(0, True), (100, False)])
 def test_timings_from_a_busy_machine_are_not_kept(qualified, monkeypatch, others_s, is_kept):
-    qualified = ModelFolder(qualified.path)
-    qualified.manifest = replace(qualified.manifest, int8_loss={"openvino": 0.1 + others_s})  # a key of its own
+    qualified = with_losses(qualified, {"openvino": 0.1 + others_s})  # a key of its own
     monkeypatch.setattr(timing, "_others_processor_s", itertools.count(step=others_s).__next__)
     timing.rank_backends(qualified)
     assert (cache.recall(*choice.timings_key(qualified)) is not None) == is_kept

@@ -203,7 +203,7 @@ def test_int8_holds_where_the_residual_stream_is_large(checkpoint, tmp_path, nam
 
 def test_int8_that_loses_accuracy_is_not_used(checkpoint, table, tmp_path, monkeypatch):
     real = export_command.accuracies
-    losses = iter([0, 0.006, 0.006])
+    losses = iter([0, *[0.006] * len(CPU_NAMES)])
     monkeypatch.setattr(export_command, "accuracies", lambda *how: real(*how) | {"road": 1 - next(losses)})
     export_command.export(ModelFolder(checkpoint), tmp_path / "b", check=[table])
     assert ModelFolder(tmp_path / "b").manifest.int8_loss["onnxruntime_cpu"] == 0.6

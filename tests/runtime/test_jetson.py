@@ -58,7 +58,7 @@ def test_a_gpu_is_noticed_even_without_its_driver(tmp_path, monkeypatch):
 
 def test_auto_tries_every_gpu_back_end_first():
     ranked = by_preference({"openvino": 0.1, "fused": 1.0, "tensorrt": 2.0}, has_gpu=True)
-    assert ranked == ["fused", "tensorrt", "tensorrt_rtx", "onnxruntime_cuda", "openvino", "onnxruntime_cpu"]
+    assert ranked[:5] == ["fused", "tensorrt", "tensorrt_rtx", "onnxruntime_cuda", "openvino"]
     assert "fused" not in by_preference({}, has_gpu=False)
 
 

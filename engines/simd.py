@@ -1,0 +1,316 @@
+"""Vector code for an x86 processor, written in Python and compiled by LLVM.
+
+A kernel is a Python function that runs once, and writes the instructions that it describes. So Python's own loops are
+unrolled, and a list of values becomes as many registers. `Code.loop` is a loop in the compiled code.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import ir
+
+_INDEX, _INT, _POINTER, _VOID = ir.IntType(64), ir.IntType(32), ir.PointerType(), ir.VoidType()
+_ELEMENTS = {"f4": ir.FloatType(), "f2": ir.HalfType(), "i4": _INT, "i2": ir.IntType(16), "i1": ir.IntType(8)}
+_ELEMENTS["u1"] = _ELEMENTS["i1"]
+_MAY_FUSE = ("contract",)  # a multiplication with the addition after it
+
+# By lanes: the processor's level, and the instructions that multiply neighbours and add up their products.
+_LEVELS = {8: "x86-64-v3", 16: "x86-64-v4"}
+_ADD_FOURS_OF_BYTES = {8: "llvm.x86.avx512.vpdpbusd.256", 16: "llvm.x86.avx512.vpdpbusd.512"}
+_PAIRS_OF_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
+_PAIRS_OF_WORDS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
+
+
+class InstructionSet(NamedTuple):
+    """`products` is how it multiplies INT8.
+
+    `vnni` does it in one instruction. Without that, `pairs` adds up neighbours in 16 bits, so the weights must be
+    rounded to fit. `widened` is slower, and gives VNNI's very sums.
+    """
+
+    feature: str  # as LLVM names it
+    lanes: int  # 32-bit values in a vector
+    products: Literal["vnni", "pairs", "widened"]
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.lanes == 16 else 16
+
+    @property
+    def rounded_type(self) -> np.dtype:
+        """Of an input that has been rounded to 0..255."""
+        return np.dtype(np.int16 if self.products == "widened" else np.uint8)
+
+    @property
+    def group(self) -> int:
+        """How many of those fill a lane."""
+        return 4 // self.rounded_type.itemsize
+
+
+INSTRUCTION_SETS = (  # the fastest first
+    InstructionSet("avx512vnni", 16, "vnni"),
+    InstructionSet("avx512bw", 16, "pairs"),
+    InstructionSet("avx512bw", 16, "widened"),
+    InstructionSet("avxvnni", 8, "vnni"),
+    InstructionSet("avx2", 8, "pairs"),
+    InstructionSet("avx2", 8, "widened"),
+)
+
+
+class Value:
+    """An index, or a vector of floats or integers. A Python number stands for a constant of the same type."""
+
+    def __init__(self, builder: Any, raw: Any) -> None:
+        self._builder, self.raw = builder, raw
+
+    def __add__(self, other: "Value | float") -> "Value":
+        return self._arithmetic("add", other)
+
+    def __sub__(self, other: "Value | float") -> "Value":
+        return self._arithmetic("sub", other)
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        return self._arithmetic("mul", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def inverse(self) -> "Value":
+        return self._new(self._builder.fdiv(self._like(1.0), self.raw))
+
+    def root(self) -> "Value":
+        return self._new(_call(self._builder, f"llvm.sqrt.v{self.raw.type.count}f32", self.raw.type, self.raw))
+
+    def at_least(self, other: "Value | float") -> "Value":
+        return self._chosen(">", other)
+
+    def at_most(self, other: "Value | float") -> "Value":
+        return self._chosen("<", other)
+
+    def to_floats(self) -> "Value":
+        return self._new(self._builder.sitofp(self.raw, self._vector_of("f4")))
+
+    def to_integers(self) -> "Value":
+        """Rounding towards zero."""
+        return self._new(self._builder.fptosi(self.raw, self._vector_of("i4")))
+
+    def bits_as_floats(self) -> "Value":
+        return self._new(self._builder.bitcast(self.raw, self._vector_of("f4")))
+
+    def shuffled(self, other: "Value", lanes: Sequence[int]) -> "Value":
+        """The lanes of `other` are numbered after this one's."""
+        order = ir.Constant(ir.VectorType(_INT, len(lanes)), list(lanes))
+        return self._new(self._builder.shuffle_vector(self.raw, other.raw, order))
+
+    def _arithmetic(self, operation: str, other: "Value | float") -> "Value":
+        if isinstance(getattr(self.raw.type, "element", None), ir.FloatType):
+            return self._new(getattr(self._builder, f"f{operation}")(self.raw, self._like(other), flags=_MAY_FUSE))
+        return self._new(getattr(self._builder, operation)(self.raw, self._like(other)))
+
+    def _chosen(self, comparison: str, other: "Value | float") -> "Value":
+        is_kept = self._builder.fcmp_ordered(comparison, self.raw, self._like(other))
+        return self._new(self._builder.select(is_kept, self.raw, self._like(other)))
+
+    def _like(self, other: "Value | float") -> Any:
+        return other.raw if isinstance(other, Value) else ir.Constant(self.raw.type, other)
+
+    def _vector_of(self, element: str) -> Any:
+        return ir.VectorType(_ELEMENTS[element], self.raw.type.count)
+
+    def _new(self, raw: Any) -> "Value":
+        return Value(self._builder, raw)
+
+
+Index = Value | int
+
+
+class Array:
+    """Flat memory. `array[index]` is the vector that begins there, as floats."""
+
+    def __init__(self, code: "Code", pointer: Any, dtype: np.dtype) -> None:
+        self._code, self._builder, self.pointer, self.dtype = code, code.builder, pointer, dtype
+        self._element = _ELEMENTS[dtype.str[1:]]
+
+    def __add__(self, offset: Index) -> "Array":
+        return Array(self._code, self._address(offset), self.dtype)
+
+    def __getitem__(self, index: Index) -> Value:
+        return self.floats(index, self._code.lanes)
+
+    def __setitem__(self, index: Index, value: Value) -> None:
+        """Integers lose their upper bits where the array's type is narrower."""
+        stored = value.raw
+        if self.dtype.kind != "f":
+            stored = self._builder.trunc(stored, ir.VectorType(self._element, stored.type.count))
+        self._builder.store(stored, self._address(index), align=1)
+
+    def viewed_as(self, dtype: np.dtype) -> "Array":
+        return Array(self._code, self.pointer, dtype)
+
+    def floats(self, index: Index, count: int) -> Value:
+        widen = self._builder.fpext if self.dtype.kind == "f" else self._builder.uitofp
+        return Value(self._builder, widen(self.raw(index, count), ir.VectorType(ir.FloatType(), count)))
+
+    def raw(self, index: Index, count: int) -> Any:
+        return self._builder.load(self._address(index), typ=ir.VectorType(self._element, count), align=1)
+
+    def spread(self, index: Index) -> Value:
+        """In every lane, the 32 bits that begin there: one float, or a group of rounded inputs."""
+        lane = ir.VectorType(self._element if self.dtype.kind == "f" else _INT, 1)
+        one = Value(self._builder, self._builder.load(self._address(index), typ=lane, align=1))
+        return one.shuffled(one, [0] * self._code.lanes)
+
+    def number(self, index: Index) -> Value:
+        """One element, to be used as an index."""
+        element = self._builder.load(self._address(index), typ=self._element)
+        return Value(self._builder, self._builder.sext(element, _INDEX))
+
+    def prefetch(self, index: Index) -> None:
+        """Asks for it to be brought near. It may lie past the end."""
+        to_read, into_second_level, as_data = _INT(0), _INT(2), _INT(1)
+        _call(self._builder, "llvm.prefetch.p0", _VOID, self._address(index), to_read, into_second_level, as_data)
+
+    def _address(self, index: Index) -> Any:
+        offset = index.raw if isinstance(index, Value) else _INDEX(index)
+        return self._builder.gep(self.pointer, [offset], source_etype=self._element)
+
+
+class Variable:
+    """A value that changes from one turn of a loop to the next. It lives in a register."""
+
+    def __init__(self, code: "Code", first: Value) -> None:
+        self._builder, self._type = code.builder, first.raw.type
+        with self._builder.goto_entry_block():
+            self._slot = self._builder.alloca(self._type)
+        self.value = first
+
+    @property
+    def value(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot, typ=self._type))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._builder.store(new.raw, self._slot)
+
+
+class Code:
+    """The body of one function, whose arguments are arrays."""
+
+    def __init__(self, module: Any, name: str, instructions: InstructionSet, dtypes: Sequence[np.dtype]) -> None:
+        self.instructions, self.lanes = instructions, instructions.lanes
+        self._function = ir.Function(module, ir.FunctionType(_VOID, [_POINTER] * len(dtypes)), name)
+        self._function.attributes.add("noinline")
+        entry, body = self._function.append_basic_block(), self._function.append_basic_block()
+        ir.IRBuilder(entry).branch(body)  # the entry holds only variables
+        self.builder: Any = ir.IRBuilder(body)
+        self.arguments = [Array(self, pointer, dtype) for pointer, dtype in zip(self._function.args, dtypes)]
+
+    def finish(self) -> None:
+        self.builder.ret_void()
+
+    def call(self, kernel: Callable[..., None], arrays: Sequence[Array], constants: dict[str, Any]) -> None:
+        """It is compiled once for each set of constants."""
+        module, dtypes = self._function.module, [array.dtype for array in arrays]
+        name = f"{kernel.__name__} {' '.join(map(str, dtypes))} {constants}"
+        if name not in module.globals:
+            callee = Code(module, name, self.instructions, dtypes)
+            kernel(callee, *callee.arguments, **constants)
+            callee.finish()
+        self.builder.call(module.globals[name], [array.pointer for array in arrays])
+
+    def constant(self, number: float) -> Value:
+        """In every lane. An `int` gives integers."""
+        element = _INT if isinstance(number, int) else ir.FloatType()
+        return Value(self.builder, ir.Constant(ir.VectorType(element, self.lanes), number))
+
+    def loop(self, count: int) -> Iterator[Value]:
+        """As `range`, for a count of at least one."""
+        index, body = Variable(self, Value(self.builder, _INDEX(0))), self._next_block()
+        yield index.value
+        index.value += 1
+        after = self.builder.append_basic_block()
+        self.builder.cbranch(self.builder.icmp_signed("<", index.value.raw, _INDEX(count)), body, after)
+        self.builder.position_at_end(after)
+
+    def share_out(self, counters: Array, count: int) -> Iterator[Value]:
+        """As `loop`, for all the threads that run it together. Each leaves it once every turn has been finished.
+
+        The two counters start at zero. A thread that comes late holds nobody up, since the others take its turns.
+        """
+        builder, taken, finished = self.builder, counters.pointer, (counters + 1).pointer
+        taking = self._next_block()
+        turn = builder.atomic_rmw("add", taken, _INT(1), "monotonic")
+        working, waiting = builder.append_basic_block(), builder.append_basic_block()
+        builder.cbranch(builder.icmp_signed("<", turn, _INT(count)), working, waiting)
+        builder.position_at_end(working)
+        yield Value(builder, builder.sext(turn, _INDEX))
+        builder.atomic_rmw("add", finished, _INT(1), "release")
+        builder.branch(taking)
+
+        builder.position_at_end(waiting)
+        is_unfinished = builder.icmp_signed("<", builder.load_atomic(finished, "acquire", 4, typ=_INT), _INT(count))
+        with builder.if_then(is_unfinished):
+            _call(builder, "sched_yield", _INT)
+            builder.branch(waiting)
+
+    def add_products(self, sums: Value, inputs: Value, weights: Any) -> Value:
+        """To each lane, those of its group of rounded inputs and its group of INT8 weights."""
+        builder, products = self.builder, self.instructions.products
+        of_32_bits, of_16_bits = sums.raw.type, ir.VectorType(_ELEMENTS["i2"], 2 * self.lanes)
+        if products == "vnni":
+            arguments = sums.raw, inputs.raw, builder.bitcast(weights, of_32_bits)
+            return Value(builder, _call(builder, _ADD_FOURS_OF_BYTES[self.lanes], of_32_bits, *arguments))
+        if products == "pairs":
+            as_bytes = builder.bitcast(inputs.raw, weights.type)
+            factors = _call(builder, _PAIRS_OF_BYTES[self.lanes], of_16_bits, as_bytes, weights), of_16_bits(1)
+        else:
+            factors = builder.bitcast(inputs.raw, of_16_bits), builder.sext(weights, of_16_bits)
+        return sums + Value(builder, _call(builder, _PAIRS_OF_WORDS[self.lanes], of_32_bits, *factors))
+
+    def _next_block(self) -> Any:
+        block = self.builder.append_basic_block()
+        self.builder.branch(block)
+        self.builder.position_at_end(block)
+        return block
+
+
+class Function:
+    """One function of an object file, to be called with NumPy arrays. Other Python threads run meanwhile."""
+
+    def __init__(self, machine_code: bytes, name: str) -> None:
+        _start_llvm()
+        linker = llvm.JITLibraryBuilder().add_object_img(machine_code).add_current_process().export_symbol(name)
+        self._library = linker.link(llvm.create_lljit_compiler(), name)  # which owns the code
+        self._function = ctypes.CFUNCTYPE(None)(self._library[name])
+
+    def __call__(self, *arrays: np.ndarray) -> None:
+        self._function(*(ctypes.c_void_p(array.ctypes.data) for array in arrays))
+
+
+def compiled(module: Any, instructions: InstructionSet) -> bytes:
+    """An object file."""
+    _start_llvm()
+    target, level = llvm.Target.from_default_triple(), _LEVELS[instructions.lanes]
+    # The large code model, since the loader may put the code and its constants more than 2 GB apart.
+    machine = target.create_target_machine(level, f"+{instructions.feature}", opt=3, reloc="static", codemodel="large")
+    parsed = llvm.parse_assembly(str(module))
+    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+    parsed.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_unrolling = False  # it would only slow the compiler
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(parsed, passes)
+    return machine.emit_object(parsed)
+
+
+def _start_llvm() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """One of LLVM's or the C library's own functions."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, signature, name), arguments)
