@@ -29,18 +29,12 @@ class Linear(NamedTuple):
     bias: np.ndarray
 
 
-class TrunkOps(Protocol[T]):
+class BlockOps(Protocol[T]):
     """Tokens are [batch, tokens, channels]."""
-
-    def patches(self, frames: T, size: int) -> T:
-        """Bytes [batch, size, size, 3] to tokens of 4 x 4 x 3 centred values."""
-        ...
 
     def take(self, x: T, index: np.ndarray, joined: int = 1) -> T:
         """Reorders tokens, and joins each run of `joined` into one."""
         ...
-
-    def norm(self, x: T, scale: np.ndarray, shift: np.ndarray) -> T: ...
 
     def linear(self, x: T, layer: Linear, *, norm: bool = False, gelu: bool = False, residual: T | None = None) -> T:
         """`norm` standardises each token first."""
@@ -51,15 +45,23 @@ class TrunkOps(Protocol[T]):
         ...
 
 
-class Ops(TrunkOps[T], Protocol[T]):
-    """With those that only the tip needs."""
+class TrunkOps(BlockOps[T], Protocol[T]):
+    def patches(self, frames: T, size: int) -> T:
+        """Bytes [batch, size, size, 3] to tokens of 4 x 4 x 3 centred values."""
+        ...
 
+    def norm(self, x: T, scale: np.ndarray, shift: np.ndarray) -> T: ...
+
+
+class TipOps(BlockOps[T], Protocol[T]):
     def pool(self, x: T) -> T:
-        """The mean of the standardised tokens. It and all that follows it are in FP32."""
+        """The mean of the standardised tokens. It and all that follows it are stored in FP32."""
         ...
 
     def softmax(self, x: T, sizes: list[int]) -> T: ...
 
+
+class WatchfulOps(TipOps[T], Protocol[T]):
     def less_last(self, x: T) -> T:
         """Takes each image's last token off all its others, and leaves it out."""
         ...
@@ -86,7 +88,7 @@ def trunk(ops: TrunkOps[T], frames: T, weights: Weights, architecture: Architect
     return x
 
 
-def tip(ops: Ops[T], features: T, weights: Weights, architecture: Architecture, schema: Schema) -> T:
+def tip(ops: TipOps[T], features: T, weights: Weights, architecture: Architecture, schema: Schema) -> T:
     """Calibrated probabilities, [batch, all classes]."""
     x = ops.pool(_blocks(ops, features, weights, "blocks", architecture, 3)[0])
     x = ops.linear(x, _linear(weights, "projector.0", norm="norm"), gelu=True)
@@ -100,7 +102,12 @@ def tip(ops: Ops[T], features: T, weights: Weights, architecture: Architecture, 
 
 
 def watchful_tip(
-    ops: Ops[T], inputs: T, weights: Weights, architecture: Architecture, schema: Schema, familiarity: Familiarity
+    ops: WatchfulOps[T],
+    inputs: T,
+    weights: Weights,
+    architecture: Architecture,
+    schema: Schema,
+    familiarity: Familiarity,
 ) -> T:
     """For a GPU, where the features stay on the device. The camera's alignment is one more token after them.
 
@@ -120,7 +127,7 @@ def by_patch(size: int) -> np.ndarray:
 
 
 def _blocks(
-    ops: TrunkOps[T], x: T, weights: Weights, prefix: str, architecture: Architecture, stage: int
+    ops: BlockOps[T], x: T, weights: Weights, prefix: str, architecture: Architecture, stage: int
 ) -> tuple[T, np.ndarray]:
     """Takes tokens in raster order. Returns them with the raster position of each."""
     side = architecture.size // PATCH >> stage

@@ -19,7 +19,7 @@ from roadscene.engines.graph import Linear
 from roadscene.engines.onnx_graph import trunk_graph
 from roadscene.engines.onnx_runtime_graph import OnnxRuntimeOps
 from roadscene.engines.quantise import BOUND_PAIRS, quantise
-from roadscene.engines.simd import INSTRUCTION_SETS
+from roadscene.engines.simd.code import INSTRUCTION_SETS
 from roadscene.export.bundle import measure_ranges, with_int8, write_bundle
 from roadscene.models.manifest import ModelFolder
 from roadscene.models.prepare import prepare

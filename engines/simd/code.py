@@ -4,11 +4,9 @@ A kernel is a Python function that runs once, and writes the instructions that i
 unrolled, and a list of values becomes as many registers. `Code.loop` is a loop in the compiled code.
 """
 
-import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
@@ -17,32 +15,28 @@ _ELEMENTS = {"f4": ir.FloatType(), "f2": ir.HalfType(), "i4": _INT, "i2": ir.Int
 _ELEMENTS["u1"] = _ELEMENTS["i1"]
 _MAY_FUSE = ("contract",)  # a multiplication with the addition after it
 
-# By lanes: the processor's level, and the instructions that multiply neighbours and add up their products.
-_LEVELS = {8: "x86-64-v3", 16: "x86-64-v4"}
+# By lanes: the instructions that multiply neighbours and add up their products.
 _ADD_FOURS_OF_BYTES = {8: "llvm.x86.avx512.vpdpbusd.256", 16: "llvm.x86.avx512.vpdpbusd.512"}
+_ADD_PAIRS_OF_WORDS = {8: "llvm.x86.avx512.vpdpwssd.256", 16: "llvm.x86.avx512.vpdpwssd.512"}
 _PAIRS_OF_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
 _PAIRS_OF_WORDS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 
 
 class InstructionSet(NamedTuple):
-    """`products` is how it multiplies INT8.
+    """`products` is how it multiplies integers.
 
-    `vnni` does it in one instruction. Without that, `pairs` adds up neighbours in 16 bits, so the weights must be
-    rounded to fit. `widened` is slower, and gives VNNI's very sums.
+    `vnni` does INT8 in one instruction. Without that, `pairs` adds up neighbours in 16 bits, so the weights must be
+    rounded to fit. `widened` is slower, and gives VNNI's very sums. `words` is for 16-bit inputs and weights.
     """
 
     feature: str  # as LLVM names it
     lanes: int  # 32-bit values in a vector
-    products: Literal["vnni", "pairs", "widened"]
-
-    @property
-    def registers(self) -> int:
-        return 32 if self.lanes == 16 else 16
+    products: Literal["vnni", "pairs", "widened", "words"]
 
     @property
     def rounded_type(self) -> np.dtype:
-        """Of an input that has been rounded to 0..255."""
-        return np.dtype(np.int16 if self.products == "widened" else np.uint8)
+        """Of an input to such a product."""
+        return np.dtype(np.uint8 if self.products in ("vnni", "pairs") else np.int16)
 
     @property
     def group(self) -> int:
@@ -84,10 +78,10 @@ class Value:
         return self._new(_call(self._builder, f"llvm.sqrt.v{self.raw.type.count}f32", self.raw.type, self.raw))
 
     def at_least(self, other: "Value | float") -> "Value":
-        return self._chosen(">", other)
+        return self._replaced_if("<", other)
 
     def at_most(self, other: "Value | float") -> "Value":
-        return self._chosen("<", other)
+        return self._replaced_if(">", other)
 
     def to_floats(self) -> "Value":
         return self._new(self._builder.sitofp(self.raw, self._vector_of("f4")))
@@ -95,6 +89,10 @@ class Value:
     def to_integers(self) -> "Value":
         """Rounding towards zero."""
         return self._new(self._builder.fptosi(self.raw, self._vector_of("i4")))
+
+    def to_nearest_integers(self) -> "Value":
+        name = f"llvm.lrint.v{self.raw.type.count}i32.v{self.raw.type.count}f32"
+        return self._new(_call(self._builder, name, self._vector_of("i4"), self.raw))
 
     def bits_as_floats(self) -> "Value":
         return self._new(self._builder.bitcast(self.raw, self._vector_of("f4")))
@@ -109,9 +107,10 @@ class Value:
             return self._new(getattr(self._builder, f"f{operation}")(self.raw, self._like(other), flags=_MAY_FUSE))
         return self._new(getattr(self._builder, operation)(self.raw, self._like(other)))
 
-    def _chosen(self, comparison: str, other: "Value | float") -> "Value":
-        is_kept = self._builder.fcmp_ordered(comparison, self.raw, self._like(other))
-        return self._new(self._builder.select(is_kept, self.raw, self._like(other)))
+    def _replaced_if(self, comparison: str, other: "Value | float") -> "Value":
+        """NaN stays."""
+        is_replaced = self._builder.fcmp_ordered(comparison, self.raw, self._like(other))
+        return self._new(self._builder.select(is_replaced, self._like(other), self.raw))
 
     def _like(self, other: "Value | float") -> Any:
         return other.raw if isinstance(other, Value) else ir.Constant(self.raw.type, other)
@@ -256,12 +255,13 @@ class Code:
             builder.branch(waiting)
 
     def add_products(self, sums: Value, inputs: Value, weights: Any) -> Value:
-        """To each lane, those of its group of rounded inputs and its group of INT8 weights."""
+        """To each lane, those of its group of rounded inputs and its group of weights."""
         builder, products = self.builder, self.instructions.products
         of_32_bits, of_16_bits = sums.raw.type, ir.VectorType(_ELEMENTS["i2"], 2 * self.lanes)
-        if products == "vnni":
+        if "vnni" in self.instructions.feature:
+            name = (_ADD_PAIRS_OF_WORDS if products == "words" else _ADD_FOURS_OF_BYTES)[self.lanes]
             arguments = sums.raw, inputs.raw, builder.bitcast(weights, of_32_bits)
-            return Value(builder, _call(builder, _ADD_FOURS_OF_BYTES[self.lanes], of_32_bits, *arguments))
+            return Value(builder, _call(builder, name, of_32_bits, *arguments))
         if products == "pairs":
             as_bytes = builder.bitcast(inputs.raw, weights.type)
             factors = _call(builder, _PAIRS_OF_BYTES[self.lanes], of_16_bits, as_bytes, weights), of_16_bits(1)
@@ -274,40 +274,6 @@ class Code:
         self.builder.branch(block)
         self.builder.position_at_end(block)
         return block
-
-
-class Function:
-    """One function of an object file, to be called with NumPy arrays. Other Python threads run meanwhile."""
-
-    def __init__(self, machine_code: bytes, name: str) -> None:
-        _start_llvm()
-        linker = llvm.JITLibraryBuilder().add_object_img(machine_code).add_current_process().export_symbol(name)
-        self._library = linker.link(llvm.create_lljit_compiler(), name)  # which owns the code
-        self._function = ctypes.CFUNCTYPE(None)(self._library[name])
-
-    def __call__(self, *arrays: np.ndarray) -> None:
-        self._function(*(ctypes.c_void_p(array.ctypes.data) for array in arrays))
-
-
-def compiled(module: Any, instructions: InstructionSet) -> bytes:
-    """An object file."""
-    _start_llvm()
-    target, level = llvm.Target.from_default_triple(), _LEVELS[instructions.lanes]
-    # The large code model, since the loader may put the code and its constants more than 2 GB apart.
-    machine = target.create_target_machine(level, f"+{instructions.feature}", opt=3, reloc="static", codemodel="large")
-    parsed = llvm.parse_assembly(str(module))
-    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
-    parsed.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_unrolling = False  # it would only slow the compiler
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(parsed, passes)
-    return machine.emit_object(parsed)
-
-
-def _start_llvm() -> None:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
 
 
 def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:

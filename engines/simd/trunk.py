@@ -1,0 +1,113 @@
+"""The trunk, in INT8.
+
+Between two gathers no token needs another window. So a task takes one window through a whole block, and threads meet
+only once a block.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ...models.manifest import Architecture
+from .. import graph
+from ..graph import PATCH, Linear, Weights
+from ..quantise import Quantised, quantise
+from . import kernels
+from .code import InstructionSet
+from .plan import BYTE, FLOAT, Place, Plan, Program
+
+
+class Tokens:
+    """`make` lists the step that makes them, which for some must wait: it takes the rounding of the next layer."""
+
+    def __init__(self, width: int, place: Place | None = None, make: Callable[[Place], Place] | None = None) -> None:
+        self.width, self._place, self.make = width, place, make
+
+    @property
+    def place(self) -> Place:
+        assert self._place, "only a linear layer can read these"
+        return self._place
+
+
+def trunk_program(
+    weights: Weights, ranges: Weights, architecture: Architecture, instructions: InstructionSet
+) -> Program:
+    plan = Plan(instructions, most_shared_floats=(architecture.size // PATCH) ** 2 * architecture.width)
+    frame = Tokens(PATCH * 3, Place("input", 0, BYTE))
+    features = graph.trunk(Int8Ops(plan, ranges, architecture.window), frame, weights, architecture)
+    return plan.program(plan.share(features.place, features.width))
+
+
+class Int8Ops:
+    def __init__(self, plan: Plan, ranges: Weights, window: int) -> None:
+        self.plan, self.ranges, self.window = plan, ranges, window
+        self.rounded_type = plan.instructions.rounded_type
+
+    def patches(self, frames: Tokens, size: int) -> Tokens:
+        return self.take(frames, graph.by_patch(size), PATCH)
+
+    def take(self, x: Tokens, index: np.ndarray, joined: int = 1) -> Tokens:
+        plan, tokens = self.plan, len(index) // joined
+        source, rows = plan.share(x.place, x.width), min(self.window**2, tokens)
+        plan.begin(tasks=tokens // rows, rows=rows)
+        places = [source, plan.constant(index.astype(np.int32), by_task=True), out := plan.tokens(joined * x.width)]
+        plan.add(kernels.gather, places, rows=joined * rows, width=x.width)
+        return Tokens(joined * x.width, out)
+
+    def norm(self, x: Tokens, scale: np.ndarray, shift: np.ndarray) -> Tokens:
+        return Tokens(x.width, self._norm(x, self.plan.constant(np.concatenate([scale, shift])), FLOAT))
+
+    def linear(
+        self, x: Tokens, layer: Linear, *, norm: bool = False, gelu: bool = False, residual: Tokens | None = None
+    ) -> Tokens:
+        plan, (inputs, outputs) = self.plan, layer.weight.shape
+        if layer.name == "patch_embed":  # the one layer that stays in FP32
+            places = [x.place, plan.constant(layer.weight), plan.constant(layer.bias), out := plan.tokens(outputs)]
+            plan.add(kernels.float_linear, places, inputs=inputs, outputs=outputs)
+            return Tokens(outputs, out)
+        rounded, int8 = self._rounded(x, layer, norm)
+        given = [rounded, *self._layer(int8, np.arange(outputs)[None])]
+
+        def with_gelu(rounding: Place) -> Place:
+            out = plan.tokens(outputs, self.rounded_type)
+            plan.add(kernels.linear_with_gelu, [*given, rounding, out], inputs=inputs, outputs=outputs)
+            return out
+
+        if gelu:
+            return Tokens(outputs, make=with_gelu)
+        places = [*given, out := plan.tokens(outputs), *([residual.place] if residual else [])]
+        plan.add(kernels.linear, places, inputs=inputs, outputs=outputs)
+        return Tokens(outputs, out)
+
+    def attend(self, x: Tokens, qkv: Linear, bias: np.ndarray) -> Tokens:
+        plan, lanes, (windows, heads, rows, _) = self.plan, self.plan.instructions.lanes, bias.shape
+        rounded, int8 = self._rounded(x, qkv, norm=True)
+        by_head, factors = kernels.qkv_for_attend(x.width, heads)
+        layer = self._layer(int8._replace(weight_scale=int8.weight_scale * factors, bias=int8.bias * factors), by_head)
+        given = [rounded, *layer, plan.constant(kernels.bias_for_attend(bias, lanes), by_task=windows > 1)]
+
+        def make(rounding: Place) -> Place:
+            head, out = x.width // heads, plan.tokens(x.width, self.rounded_type)
+            places = [*given, rounding, plan.scratch(kernels.scratch_for_attend(rows, head, lanes)), out]
+            plan.add(kernels.attend, places, inputs=x.width, heads=heads, head=head)
+            return out
+
+        return Tokens(x.width, make=make)
+
+    def _rounded(self, x: Tokens, layer: Linear, norm: bool) -> tuple[Place, Quantised]:
+        """The layer's input as it reads it, and the layer in INT8."""
+        bound_pairs = self.plan.instructions.products == "pairs"
+        int8 = quantise(layer, self.ranges[layer.name], centred=norm, bound_pairs=bound_pairs)
+        shift = int8.shift / int8.input_scale + int8.input_zero + 0.5  # the kernels round down
+        rounding = self.plan.constant(np.concatenate([int8.smoothing / int8.input_scale, shift]))
+        return x.make(rounding) if x.make else self._norm(x, rounding, self.rounded_type), int8
+
+    def _norm(self, x: Tokens, rounding: Place, dtype: np.dtype) -> Place:
+        self.plan.add(kernels.norm, [x.place, rounding, out := self.plan.tokens(x.width, dtype)], width=x.width)
+        return out
+
+    def _layer(self, int8: Quantised, products: np.ndarray) -> list[Place]:
+        """Each row of `products` has the outputs of one."""
+        scale = int8.weight_scale * int8.input_scale
+        bias = int8.bias - int(int8.input_zero) * int8.weight.sum(0, np.int64) * scale
+        return self.plan.layer(int8.weight[:, products].swapaxes(0, 1), scale[products], bias[products])
