@@ -49,7 +49,7 @@ def video_frames(path: Path, complain: Complain, every_s: float = 0.0, from_s: f
             before_s, damage.seconds = frame.time, seconds
         if number < 0:
             raise RoadsceneError(f"{path} is damaged: none of its frames can be decoded")
-        if damage.packets < stream.frames - 1 and not every_s and not from_s:
+        if damage.packets < stream.frames - 1 and not from_s:
             damage.note(stream.frames - damage.packets)
         if damage.frames:
             complain(f"{path} is damaged from {damage.first_s:.1f} s; {damage.frames} of its frames are lost or spoilt")

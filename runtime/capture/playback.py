@@ -12,6 +12,7 @@ from .pace import Pace
 from .sources import Opened, Read
 
 LONGEST_CATCH_UP_S = 0.1  # a hold-up is not made up for in a burst
+DECODE_LESS_FROM_S = 0.25  # between labels; then the frames that others refer to come often enough
 
 
 class Playback:
@@ -33,7 +34,9 @@ class Playback:
 
     def _play_once(self, stop: threading.Event) -> None:
         camera = self.camera
-        for frame in self.read(self.opened, camera.settings.folder_fps):
+        interval_s = self._pace.interval_s
+        every_s = interval_s / 4 if interval_s >= DECODE_LESS_FROM_S else 0.0
+        for frame in self.read(self.opened, camera.settings.folder_fps, every_s):
             self._due = max(self._due + frame.interval_s, time.monotonic() - LONGEST_CATCH_UP_S)
             image = frame.image() if self._pace.is_due(self._due) else None  # ahead of its time, as a camera's would be
             if stop.wait(max(self._due - time.monotonic(), 0)):

@@ -38,7 +38,7 @@ class Opened(NamedTuple):
     stored: Stored | None = None  # where it lies in files
 
 
-Read = Callable[[Opened, float], Iterator[TimedFrame]]
+Read = Callable[[Opened, float, float], Iterator[TimedFrame]]
 
 
 def parse_sources(texts: Sequence[str], topics: Collection[str] = ()) -> list[Opened]:
@@ -87,10 +87,10 @@ def without_secrets(text: str) -> str:
     return re.sub(r"""(?is)(pass\w*|pw\w*|token|key|secret|auth\w*)"?\s*(=|to ").*""", r"\1=***", text)
 
 
-def frames(opened: Opened, folder_fps: float) -> Iterator[TimedFrame]:
+def frames(opened: Opened, folder_fps: float, every_s: float = 0.0) -> Iterator[TimedFrame]:
     """Of a source that is not live."""
     if opened.stored:
-        return stored_frames(opened.stored, folder_fps)
+        return stored_frames(opened.stored, folder_fps, every_s)
     interval_s, count = 1 / rendered_drive.FPS, int(rendered_drive.DURATION_S * rendered_drive.FPS)
     return (
         TimedFrame(partial(rendered_drive.render, number / rendered_drive.FPS), interval_s) for number in range(count)

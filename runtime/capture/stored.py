@@ -1,6 +1,6 @@
 """The cameras that a file or a folder holds, and their frames."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -13,8 +13,11 @@ from ...data import segments
 from ...data.footage import by_kind, footage_in, frames_of, tell_passed_over
 from ...data.images import read_image
 from ...data.timed_frame import TimedFrame
+from ...data.videos import video_frames
 
 CAMERAS_BEGIN_WITHIN_S = 10  # of a recording's first picture
+
+_ReadFile = Callable[[Path], Iterator[TimedFrame]]
 
 
 class Stored(NamedTuple):
@@ -44,23 +47,31 @@ def stored_cameras(path: Path, topics: Collection[str]) -> list[Stored]:
     return cameras
 
 
-def stored_frames(stored: Stored, folder_fps: float) -> Iterator[TimedFrame]:
+def stored_frames(stored: Stored, folder_fps: float, every_s: float = 0.0) -> Iterator[TimedFrame]:
+    """With `every_s`, a video may leave out frames, as long as about one comes in that time."""
     if stored.kind == "images":
         yield from (TimedFrame(partial(_image_if_whole, file), 1 / folder_fps) for file in stored.files)
         return
-    for frame in _one_after_another(stored.files, stored.topics):
+    videos_frames = partial(video_frames, complain=warn_once, every_s=every_s)
+    for frame in _one_after_another(
+        stored.files, videos_frames if stored.kind == "video" else _recorded(stored.topics)
+    ):
         if frame.camera is None or frame.camera == stored.own_name:
             yield frame
         elif frame.camera not in stored.all_names:
             warn_once(f"passing over the camera {frame.camera}, which begins late; name every topic with --topic")
 
 
-def _one_after_another(files: tuple[Path, ...], topics: Collection[str]) -> Iterator[TimedFrame]:
+def _recorded(topics: Collection[str]) -> _ReadFile:
+    return partial(frames_of, complain=warn_once, topics=topics)
+
+
+def _one_after_another(files: tuple[Path, ...], read: _ReadFile) -> Iterator[TimedFrame]:
     """A segment that cannot be read, as the last often cannot, does not end the drive."""
     failures = []
     for file in files:
         try:
-            yield from frames_of(file, warn_once, topics)
+            yield from read(file)
         except RoadsceneError as error:
             failures.append(error)
             if len(failures) == len(files):
@@ -70,7 +81,7 @@ def _one_after_another(files: tuple[Path, ...], topics: Collection[str]) -> Iter
 
 def _recorded_cameras(recordings: tuple[Path, ...], topics: Collection[str]) -> tuple[str, ...]:
     first_s: dict[str, float] = {}
-    for frame in _one_after_another(recordings, topics):
+    for frame in _one_after_another(recordings, _recorded(topics)):
         first_s.setdefault(frame.camera or "", frame.seconds)
         is_long_after = frame.seconds > min(first_s.values()) + CAMERAS_BEGIN_WITHIN_S
         if len(first_s) == len(topics) or (is_long_after and not topics):

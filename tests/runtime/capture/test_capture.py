@@ -6,9 +6,10 @@ import cv2
 import msgspec
 import numpy as np
 import pytest
+from footage import write_video
 from hypothesis import given
 from hypothesis import strategies as st
-from support import picture, roadscene, until
+from support import drive, picture, roadscene, until
 
 from roadscene.core.errors import RoadsceneError
 from roadscene.data.images import from_png
@@ -17,6 +18,7 @@ from roadscene.runtime.capture.backlog import Backlog
 from roadscene.runtime.capture.mount import Mount
 from roadscene.runtime.capture.pace import Pace
 from roadscene.runtime.capture.sources import Source, parse_sources
+from roadscene.runtime.capture.stored import stored_cameras, stored_frames
 from roadscene.runtime.capture.stream import Stream
 from roadscene.runtime.client import Subscriber
 from roadscene.runtime.settings import MountSettings
@@ -149,6 +151,14 @@ videos._upright_bgr = lambda frame: (print("converted", file=open("{start.folder
     assert [m["seq"] for m in front] == [1, 2, 3] and 12 <= rear[-1]["seq"] <= 16
     assert (front[0]["interval_ms"], rear[0]["interval_ms"]) == (500, 100)
     assert (start.folder / "calls").read_text().count("converted") == 3 + rear[-1]["seq"]
+
+
+def test_at_a_low_rate_a_video_decodes_fewer_frames_and_keeps_its_time(tmp_path):
+    video = write_video(tmp_path / "b-frames.mp4", drive("red", 100), bf="3", b_strategy="0", sc_threshold="0")
+    (stored,) = stored_cameras(video, ())
+    every, fewer = (list(stored_frames(stored, 1, every_s)) for every_s in (0, 0.125))
+    assert len(every) == 100 and len(fewer) < 75 and max(frame.interval_s for frame in fewer) < 0.125
+    assert sum(frame.interval_s for frame in fewer) == pytest.approx(4)
 
 
 def test_at_a_low_rate_a_live_camera_stays_valid_and_fresh_and_its_faults_still_show(start, camera):
