@@ -15,8 +15,7 @@ from .cache import cached
 from .engine import Engine, Part, UnavailableError
 from .qualification import is_qualified
 from .quantise import BOUND_PAIRS
-from .simd.code import InstructionSet
-from .simd.compiling import instruction_sets
+from .simd.instructions import InstructionSet, instruction_sets
 from .simd.plan import Program
 from .simd.running import Team
 from .simd.tip import tip_program

@@ -5,10 +5,12 @@ unrolled, and a list of values becomes as many registers. `Code.loop` is a loop 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
+
+from .instructions import InstructionSet
 
 _INDEX, _INT, _POINTER, _VOID = ir.IntType(64), ir.IntType(32), ir.PointerType(), ir.VoidType()
 _ELEMENTS = {"f4": ir.FloatType(), "f2": ir.HalfType(), "i4": _INT, "i2": ir.IntType(16), "i1": ir.IntType(8)}
@@ -20,38 +22,6 @@ _ADD_FOURS_OF_BYTES = {8: "llvm.x86.avx512.vpdpbusd.256", 16: "llvm.x86.avx512.v
 _ADD_PAIRS_OF_WORDS = {8: "llvm.x86.avx512.vpdpwssd.256", 16: "llvm.x86.avx512.vpdpwssd.512"}
 _PAIRS_OF_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
 _PAIRS_OF_WORDS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
-
-
-class InstructionSet(NamedTuple):
-    """`products` is how it multiplies integers.
-
-    `vnni` does INT8 in one instruction. Without that, `pairs` adds up neighbours in 16 bits, so the weights must be
-    rounded to fit. `widened` is slower, and gives VNNI's very sums. `words` is for 16-bit inputs and weights.
-    """
-
-    feature: str  # as LLVM names it
-    lanes: int  # 32-bit values in a vector
-    products: Literal["vnni", "pairs", "widened", "words"]
-
-    @property
-    def rounded_type(self) -> np.dtype:
-        """Of an input to such a product."""
-        return np.dtype(np.uint8 if self.products in ("vnni", "pairs") else np.int16)
-
-    @property
-    def group(self) -> int:
-        """How many of those fill a lane."""
-        return 4 // self.rounded_type.itemsize
-
-
-INSTRUCTION_SETS = (  # the fastest first
-    InstructionSet("avx512vnni", 16, "vnni"),
-    InstructionSet("avx512bw", 16, "pairs"),
-    InstructionSet("avx512bw", 16, "widened"),
-    InstructionSet("avxvnni", 8, "vnni"),
-    InstructionSet("avx2", 8, "pairs"),
-    InstructionSet("avx2", 8, "widened"),
-)
 
 
 class Value:

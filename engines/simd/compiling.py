@@ -1,21 +1,14 @@
 """From `Code` to a function that this process can call."""
 
 import ctypes
-import platform
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
 
-from .code import INSTRUCTION_SETS, InstructionSet
+from .instructions import InstructionSet
 
 _LEVELS = {8: "x86-64-v3", 16: "x86-64-v4"}  # by lanes
-
-
-def instruction_sets() -> list[InstructionSet]:
-    """Those that this processor has, the fastest first."""
-    features: Any = llvm.get_host_cpu_features() if platform.machine() == "x86_64" else {}
-    return [instructions for instructions in INSTRUCTION_SETS if features.get(instructions.feature)]
 
 
 class Function:

@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 from llvmlite import ir
 
-from .code import Array, Code, InstructionSet, Value
+from .code import Array, Code, Value
 from .compiling import compiled
+from .instructions import InstructionSet
 from .kernels import padded
 from .products import packed
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .code import Array, Code, Index, InstructionSet, Value, Variable
+from .code import Array, Code, Index, Value, Variable
+from .instructions import InstructionSet
 
 _MOST_TILE_ROWS = 7
 

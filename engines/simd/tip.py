@@ -15,7 +15,7 @@ from .. import graph
 from ..engine import UnavailableError
 from ..graph import Linear, Weights
 from . import kernels
-from .code import InstructionSet
+from .instructions import InstructionSet
 from .kernels import WORDS_LENGTH
 from .plan import FLOAT, Place, Plan, Program
 

@@ -13,7 +13,7 @@ from .. import graph
 from ..graph import PATCH, Linear, Weights
 from ..quantise import Quantised, quantise
 from . import kernels
-from .code import InstructionSet
+from .instructions import InstructionSet
 from .plan import BYTE, FLOAT, Place, Plan, Program
 
 

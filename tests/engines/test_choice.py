@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 from safetensors.numpy import load_file
-from support import drive
+from support import drive, import_table
 
 pytest.importorskip("llvmlite")
 
@@ -19,8 +19,9 @@ from roadscene.engines.graph import Linear
 from roadscene.engines.onnx_graph import trunk_graph
 from roadscene.engines.onnx_runtime_graph import OnnxRuntimeOps
 from roadscene.engines.quantise import BOUND_PAIRS, quantise
-from roadscene.engines.simd.code import INSTRUCTION_SETS
+from roadscene.engines.simd.instructions import INSTRUCTION_SETS
 from roadscene.export.bundle import measure_ranges, with_int8, write_bundle
+from roadscene.export.command import export
 from roadscene.models.manifest import ModelFolder
 from roadscene.models.prepare import prepare
 
@@ -114,3 +115,16 @@ def test_timings_from_a_busy_machine_are_not_kept(qualified, monkeypatch, others
     monkeypatch.setattr(timing, "_others_processor_s", itertools.count(step=others_s).__next__)
     timing.rank_backends(qualified)
     assert (cache.recall(*choice.timings_key(qualified)) is not None) == is_kept
+
+
+def test_a_daemon_on_fused_cpu_swaps_in_an_update_and_imports_no_other_library(start, checkpoint, table, clip, lesson):
+    export(ModelFolder(checkpoint), model := start.folder / "int8", retention=[table], check=[table])
+    assert ModelFolder(model).manifest.int8_loss.keys() >= {"fused_cpu", "onnxruntime_cpu"}
+    prelude = "import sys; sys.modules.update(dict.fromkeys(['torch', 'openvino', 'onnxruntime']))"
+    daemon = start(clip, model=model, options=["--loop", "--backend", "fused_cpu"], prelude=prelude).ready()
+    assert daemon.frames.first()["attributes"]["road"]["label"] == "red"
+    import_table(daemon.state, lesson)
+    version = daemon.control.update().version
+    assert version.endswith("v1") and daemon.frames.first(lambda message: message["model"] == version)["valid"]
+    status = daemon.control.status()
+    assert (status.backend, status.precision, status.troubles) == ("fused_cpu", "int8", {})

@@ -19,8 +19,9 @@ from llvmlite import ir
 from roadscene.engines.engine import UnavailableError
 from roadscene.engines.onnx_graph import layer_inputs_graph
 from roadscene.engines.simd import functions, kernels
-from roadscene.engines.simd.code import INSTRUCTION_SETS, Code
-from roadscene.engines.simd.compiling import Function, compiled, instruction_sets
+from roadscene.engines.simd.code import Code
+from roadscene.engines.simd.compiling import Function, compiled
+from roadscene.engines.simd.instructions import INSTRUCTION_SETS, instruction_sets
 from roadscene.engines.simd.products import packed
 from roadscene.engines.simd.running import Team
 from roadscene.engines.simd.tip import tip_program
