@@ -53,8 +53,8 @@ class Backend:
         self.features_key = f"{bundle.manifest.files.get(files.TRUNK_WEIGHTS)} {self.precision}"
 
         reference = Reference.load(bundle.file(files.REFERENCE))
-        described = (bundle.architecture.size, sum(bundle.schema.sizes))
-        if (reference.frames.shape[1], reference.probs.shape[1]) != described:
+        described = (bundle.architecture.size, bundle.architecture.feature_shape, sum(bundle.schema.sizes))
+        if (reference.frames.shape[1], reference.features.shape[1:], reference.probs.shape[1]) != described:
             raise DamagedError(f"{bundle.path / files.MANIFEST} does not describe these graphs; export the model again")
         self._trunk = self._load(bundle, "trunk")
         self._compare("trunk", reference.feature_error(self.trunk(reference.frames)), FEATURE_TOLERANCE)

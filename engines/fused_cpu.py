@@ -58,7 +58,8 @@ class FusedCpu:
 
 
 def _cached(part: Part, instructions: InstructionSet, build: Callable[[], Program]) -> Program:
-    key = "fused_cpu", [*map(sha256_of, _SOURCES)], llvmlite.__version__, instructions, part.key
+    compiler = [*map(sha256_of, _SOURCES)], llvmlite.__version__, instructions
+    key = "fused_cpu", compiler, part.key, part.model.architecture, part.model.schema.sizes
     return msgspec.msgpack.decode(cached(lambda: msgspec.msgpack.encode(build()), *key), type=Program)
 
 

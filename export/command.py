@@ -87,9 +87,8 @@ def _qualify_int8(bundle: ModelFolder, examples: list[Example]) -> ModelFolder:
     def on_trial() -> Iterator[tuple[Backend, LoadedTip]]:
         """Each as if it alone had qualified, so that none goes by another's check."""
         for name in CPU_NAMES:
-            yield from runnable(
-                ModelFolder.seal(bundle.path, replace(bundle.manifest, int8_loss={name: 0.0}), []), [name]
-            )
+            manifest = replace(bundle.manifest, int8_loss={name: 0.0})
+            yield from runnable(ModelFolder.seal(bundle.path, manifest, []), [name])
 
     losses = {}
     for backend, tip in on_trial():

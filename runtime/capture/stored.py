@@ -52,10 +52,9 @@ def stored_frames(stored: Stored, folder_fps: float, every_s: float = 0.0) -> It
     if stored.kind == "images":
         yield from (TimedFrame(partial(_image_if_whole, file), 1 / folder_fps) for file in stored.files)
         return
-    videos_frames = partial(video_frames, complain=warn_once, every_s=every_s)
-    for frame in _one_after_another(
-        stored.files, videos_frames if stored.kind == "video" else _recorded(stored.topics)
-    ):
+    read_video = partial(video_frames, complain=warn_once, every_s=every_s)
+    read = read_video if stored.kind == "video" else _recorded(stored.topics)
+    for frame in _one_after_another(stored.files, read):
         if frame.camera is None or frame.camera == stored.own_name:
             yield frame
         elif frame.camera not in stored.all_names:

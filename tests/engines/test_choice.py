@@ -13,6 +13,7 @@ from support import drive, import_table
 
 pytest.importorskip("llvmlite")
 
+from roadscene.core.errors import RoadsceneError
 from roadscene.engines import backend, cache, choice, fused_cpu, timing
 from roadscene.engines.engine import UnavailableError
 from roadscene.engines.graph import Linear
@@ -128,3 +129,12 @@ def test_a_daemon_on_fused_cpu_swaps_in_an_update_and_imports_no_other_library(s
     assert version.endswith("v1") and daemon.frames.first(lambda message: message["model"] == version)["valid"]
     status = daemon.control.status()
     assert (status.backend, status.precision, status.troubles) == ("fused_cpu", "int8", {})
+
+
+@pytest.mark.parametrize(("change", "cause"), [({"width": 32}, "does not describe"), ({"window": 8}, "fused_cpu")])
+def test_fused_cpu_refuses_a_manifest_that_does_not_describe_the_weights(qualified, change, cause):
+    backend.Backend("fused_cpu", qualified)  # so that its code is in the cache
+    edited = ModelFolder(qualified.path)
+    edited.architecture = replace(edited.architecture, **change)
+    with pytest.raises(RoadsceneError, match=cause):
+        backend.Backend("fused_cpu", edited)
