@@ -111,14 +111,14 @@ def instruction_set() -> str:
     return platform.machine()
 
 
-def hardware() -> str:
+def hardware(instructions: str | None = None) -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     name = model[1] if model else platform.machine()
-    return re.sub(r"\W+", "-", f"{name} {os.cpu_count()} cores {instruction_set()}").lower()
+    return re.sub(r"\W+", "-", f"{name} {os.cpu_count()} cores {instructions or instruction_set()}").lower()
 
 
-def results(name: str) -> dict[str, Any]:
-    path = RESULTS / hardware() / f"{name}.json"
+def results(name: str, instructions: str | None = None) -> dict[str, Any]:
+    path = RESULTS / hardware(instructions) / f"{name}.json"
     return json.loads(path.read_text()) if path.exists() else {}
 
 

@@ -26,9 +26,18 @@ def ros_node() -> Rows:
 
 @table
 def speed() -> Rows:
+    return side_by_side("avx512-vnni")
+
+
+@table
+def speed_without_vnni() -> Rows:
+    return side_by_side("avx2")
+
+
+def side_by_side(instructions: str) -> Rows:
     """A peer is of equal accuracy if it meets the limit that our own INT8 must."""
-    times, scores = rig.results("speed"), rig.results("speed-accuracy")
-    exact = rig.results("trained_swin_b")["FP32"]["accuracy"]
+    times, scores = rig.results("speed", instructions), rig.results("speed-accuracy", instructions)
+    exact = scores["roadscene, openvino (fp32)"]
     scores |= {name: exact for name in times if name.endswith("(fp32)")}
     losses = {name: 100 * max(exact[attribute] - scores[name][attribute] for attribute in BDD) for name in times}
     medians = {name: result["end_to_end"]["median_ms"] for name, result in times.items()}
@@ -44,10 +53,21 @@ def speed() -> Rows:
 
 @table
 def drive_cost() -> Rows:
-    yield ["Clip", "Frames", "Processor seconds a minute, every frame", "At 2 Hz", "Share", "Labels that agree, %"]
+    yield [
+        "Clip",
+        "Frames",
+        "Processor seconds a minute, every frame",
+        "At 2 Hz",
+        "Share",
+        "Labels that agree, % (the lowest)",
+    ]
     for clip, found in rig.results("drive_cost").items():
         full, paced = found["processor_s, full rate"], found["processor_s, 2 Hz"]
-        agreeing = ", ".join(f"{name} {100 * share:.1f}" for name, share in found["agreement"].items())
+        shares = found["agreement"]
+        lowest = min(shares, key=shares.get)
+        agreeing = f"{100 * mean(shares.values()):.1f}" + (
+            f" ({lowest} {100 * shares[lowest]:.1f})" * (shares[lowest] < 1)
+        )
         yield [clip, found["frames"], full, paced, f"{paced / full:.0%}", agreeing]
 
 
@@ -110,6 +130,7 @@ def precisions() -> Rows:
     for name, scores in (
         ("FP32", floats["FP32"]["accuracy"]),
         ("FP16, simulated", floats["FP16, simulated"]["accuracy"]),
+        ("INT8, `fused_cpu`", int8["roadscene, fused_cpu (int8)"]),
         ("INT8, OpenVINO", int8["roadscene, openvino (int8)"]),
         ("INT8, ONNX Runtime", int8["roadscene, onnxruntime_cpu (int8)"]),
     ):
