@@ -23,7 +23,8 @@ from .simd.trunk import trunk_program
 
 MOST_THREADS = 4  # stage III is most of the work, and has four windows
 _HERE = Path(__file__).parent
-_SOURCES = [_HERE / "graph.py", _HERE / "quantise.py", *sorted(_HERE.glob("simd/*.py"))]  # of what is cached
+_SOURCES = [_HERE / "graph.py", _HERE / "quantise.py", *sorted(_HERE.glob("simd/*.py"))]
+_COMPILER = [sha256_of(source) for source in _SOURCES], llvmlite.__version__  # all the code that shapes a program
 
 
 class FusedCpu:
@@ -58,8 +59,7 @@ class FusedCpu:
 
 
 def _cached(part: Part, instructions: InstructionSet, build: Callable[[], Program]) -> Program:
-    compiler = [*map(sha256_of, _SOURCES)], llvmlite.__version__, instructions
-    key = "fused_cpu", compiler, part.key, part.model.architecture, part.model.schema.sizes
+    key = "fused_cpu", _COMPILER, instructions, part.key, part.model.architecture, part.model.schema.sizes
     return msgspec.msgpack.decode(cached(lambda: msgspec.msgpack.encode(build()), *key), type=Program)
 
 

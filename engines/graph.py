@@ -17,6 +17,7 @@ from ..models.schema import Schema
 
 PATCH = 4
 PIXEL_CENTRE = 128  # taken off each byte first: the result is exact in every 16-bit type
+EPSILON = 1e-5  # added to a token's variance in each LayerNorm
 _MASKED = -100.0
 
 Weights = Mapping[str, np.ndarray]

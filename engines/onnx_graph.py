@@ -11,13 +11,12 @@ from ..models.familiarity import Familiarity
 from ..models.manifest import Architecture
 from ..models.schema import Schema
 from . import graph
-from .graph import PATCH, PIXEL_CENTRE, Linear, Weights
+from .graph import EPSILON, PATCH, PIXEL_CENTRE, Linear, Weights
 from .quantise import Quantised, quantise
 
 OPSET = 17
 IR_VERSION = 8  # the oldest that has this opset, so that JetPack's libraries read it
 BATCH = "batch"
-EPSILON = 1e-5
 
 
 class Value(NamedTuple):

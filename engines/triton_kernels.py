@@ -17,7 +17,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-EPSILON = tl.constexpr(1e-5)
+from . import graph
+
+EPSILON = tl.constexpr(graph.EPSILON)
 
 
 @triton.jit

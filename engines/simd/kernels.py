@@ -8,12 +8,11 @@ import math
 
 import numpy as np
 
-from ..graph import PIXEL_CENTRE
+from ..graph import EPSILON, PIXEL_CENTRE
 from .code import Array, Code, Index, Value, Variable
 from .functions import gelu, power_of_two
 from .products import Matrix, Shape, float_product, integer_product, tile_rows
 
-EPSILON = 1e-5
 WORDS_LENGTH = 32_700  # two vectors of this length fit 16 bits, and their product fits 32
 
 
@@ -72,9 +71,8 @@ def linear_with_gelu(
     *, rows: int, inputs: int, outputs: int,
 ) -> None:  # fmt: skip
     for row, column, sums in integer_product(code, x, weights, Shape(rows, inputs, outputs)):
-        _store(
-            code, out + row * outputs, column, gelu(sums * affine[column] + affine[outputs + column]), rounding, outputs
-        )
+        result = gelu(sums * affine[column] + affine[outputs + column])
+        _store(code, out + row * outputs, column, result, rounding, outputs)
 
 
 def linear_in_words(

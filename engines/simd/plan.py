@@ -37,6 +37,11 @@ class Place:
     dtype: np.dtype
     task_bytes: int = 0  # from one task's part to the next's
 
+    @property
+    def whole(self) -> "Place":
+        """From the first task's part on, whichever task reads it."""
+        return Place(self.area, self.offset, self.dtype)
+
     def among(self, areas: dict[Area, Array], task: Value) -> Array:
         return (areas[self.area] + (task * self.task_bytes + self.offset)).viewed_as(self.dtype)
 
@@ -83,12 +88,14 @@ class Plan:
         self._scratch_bytes = max(self._scratch_bytes, self._scratch_in_use)
         return place
 
-    def share(self, tokens: Place, width: int) -> Place:
-        """Moves the pass's result to where the next pass can read all of it. Passes take the area's halves in turn."""
-        if tokens.area == "scratch":
-            tokens.area, tokens.offset = "shared", len(self._passes) % 2 * self._half_bytes
-            tokens.task_bytes = self.current.rows * width * FLOAT.itemsize
-        return Place(tokens.area, tokens.offset, tokens.dtype)
+    def move_to_shared(self, result: Place, width: int) -> None:
+        """The steps that write the pass's result will put it where the next pass can read it.
+
+        Passes take the two halves of the shared area in turn.
+        """
+        if result.area == "scratch":
+            result.area, result.offset = "shared", len(self._passes) % 2 * self._half_bytes
+            result.task_bytes = self.current.rows * width * FLOAT.itemsize
 
     def constant(self, array: np.ndarray, by_task: bool = False) -> Place:
         """With `by_task`, each task has an equal part of it."""
@@ -99,7 +106,8 @@ class Plan:
         weights = np.stack([packed(one, self.instructions) for one in weight])
         return [self._store("weights", weights, by_task), self.constant(np.concatenate([scale, bias], 1), by_task)]
 
-    def program(self, result: Place) -> Program:
+    def program(self, result: Place, width: int) -> Program:
+        self.move_to_shared(result, width)
         module, names = ir.Module(), get_args(Area)
         code = Code(module, ENTRY, self.instructions, [BYTE] * len(names) + [np.dtype(np.int32)])
         areas, counters = dict(zip(names, code.arguments)), code.arguments[-1]

@@ -1,4 +1,4 @@
-"""The tip, in 16-bit integers. They are finer than bfloat16 and need no ranges, so an update's tip runs as it is.
+"""The tip, in 16-bit integers. They need no ranges, so an update's tip runs as it is.
 
 The tip has one window, so a task takes a slice of the heads, or of the MLP's units, through half a block. Each gives
 the result as if all slices were like its own. The next pass begins with the mean of those, which is the true result.
@@ -35,7 +35,7 @@ def tip_program(weights: Weights, architecture: Architecture, schema: Schema, in
     plan = Plan(instructions._replace(products="words"), most_floats)
     features = Tokens(width, Place("input", 0, FLOAT))
     logits = graph.tip(WordOps(plan, rows, slices), features, weights, architecture, schema)
-    return plan.program(plan.share(logits.place, logits.width))
+    return plan.program(logits.place, logits.width)
 
 
 class WordOps:
@@ -80,7 +80,7 @@ class WordOps:
             plan.tokens(x.width, plan.instructions.rounded_type),
             plan.tokens(self.lanes),
             out := plan.tokens(outputs),
-            *([self._residual] if residual else []),
+            *([residual.place] if residual else []),  # each slice adds its own version
         ]
         plan.add(kernels.linear_in_words, places, inputs=x.width, outputs=outputs, with_gelu=gelu)
         return Tokens(outputs, out, tasks if residual else 1)
@@ -97,11 +97,12 @@ class WordOps:
         return x
 
     def _begin_with_norm(self, x: Tokens, tasks: int, scale: float = 1.0, dtype: np.dtype = FLOAT) -> Place:
-        plan, source = self.plan, self.plan.share(x.place, x.width)
+        plan = self.plan
+        plan.move_to_shared(x.place, x.width)
         plan.begin(tasks, self.rows)
-        self._residual, normed = plan.tokens(x.width), plan.tokens(x.width, dtype)
-        plan.add(kernels.mean, [source, self._residual], rows=x.versions, width=self.rows * x.width)
-        plan.add(kernels.norm, [self._residual, self._scaling(scale, x.width), normed], width=x.width)
+        merged, normed = plan.tokens(x.width), plan.tokens(x.width, dtype)
+        plan.add(kernels.mean, [x.place.whole, merged], rows=x.versions, width=self.rows * x.width)
+        plan.add(kernels.norm, [merged, self._scaling(scale, x.width), normed], width=x.width)
         return normed
 
     def _scaling(self, scale: float, width: int) -> Place:

@@ -35,7 +35,7 @@ def trunk_program(
     plan = Plan(instructions, most_shared_floats=(architecture.size // PATCH) ** 2 * architecture.width)
     frame = Tokens(PATCH * 3, Place("input", 0, BYTE))
     features = graph.trunk(Int8Ops(plan, ranges, architecture.window), frame, weights, architecture)
-    return plan.program(plan.share(features.place, features.width))
+    return plan.program(features.place, features.width)
 
 
 class Int8Ops:
@@ -48,7 +48,8 @@ class Int8Ops:
 
     def take(self, x: Tokens, index: np.ndarray, joined: int = 1) -> Tokens:
         plan, tokens = self.plan, len(index) // joined
-        source, rows = plan.share(x.place, x.width), min(self.window**2, tokens)
+        plan.move_to_shared(x.place, x.width)
+        source, rows = x.place.whole, min(self.window**2, tokens)
         plan.begin(tasks=tokens // rows, rows=rows)
         places = [source, plan.constant(index.astype(np.int32), by_task=True), out := plan.tokens(joined * x.width)]
         plan.add(kernels.gather, places, rows=joined * rows, width=x.width)
