@@ -12,6 +12,8 @@ from llvmlite import ir
 
 from .instructions import InstructionSet
 
+FLOAT, WORD, BYTE = np.dtype(np.float32), np.dtype(np.int16), np.dtype(np.uint8)
+
 _INDEX, _INT, _POINTER, _VOID = ir.IntType(64), ir.IntType(32), ir.PointerType(), ir.VoidType()
 _ELEMENTS = {"f4": ir.FloatType(), "f2": ir.HalfType(), "i4": _INT, "i2": ir.IntType(16), "i1": ir.IntType(8)}
 _ELEMENTS["u1"] = _ELEMENTS["i1"]
@@ -29,6 +31,10 @@ class Value:
 
     def __init__(self, builder: Any, raw: Any) -> None:
         self._builder, self.raw = builder, raw
+
+    @property
+    def is_float(self) -> bool:
+        return isinstance(getattr(self.raw.type, "element", None), ir.FloatType)
 
     def __add__(self, other: "Value | float") -> "Value":
         return self._arithmetic("add", other)
@@ -73,7 +79,7 @@ class Value:
         return self._new(self._builder.shuffle_vector(self.raw, other.raw, order))
 
     def _arithmetic(self, operation: str, other: "Value | float") -> "Value":
-        if isinstance(getattr(self.raw.type, "element", None), ir.FloatType):
+        if self.is_float:
             return self._new(getattr(self._builder, f"f{operation}")(self.raw, self._like(other), flags=_MAY_FUSE))
         return self._new(getattr(self._builder, operation)(self.raw, self._like(other)))
 
@@ -109,9 +115,10 @@ class Array:
         return self.floats(index, self._code.lanes)
 
     def __setitem__(self, index: Index, value: Value) -> None:
-        """Integers lose their upper bits where the array's type is narrower."""
+        """In an array of integers, floats are rounded to the nearest, and upper bits that do not fit are lost."""
         stored = value.raw
         if self.dtype.kind != "f":
+            stored = value.to_nearest_integers().raw if value.is_float else stored
             stored = self._builder.trunc(stored, ir.VectorType(self._element, stored.type.count))
         self._builder.store(stored, self._address(index), align=1)
 
@@ -120,10 +127,11 @@ class Array:
 
     def floats(self, index: Index, count: int) -> Value:
         widen = self._builder.fpext if self.dtype.kind == "f" else self._builder.uitofp
-        return Value(self._builder, widen(self.raw(index, count), ir.VectorType(ir.FloatType(), count)))
+        return Value(self._builder, widen(self._load(index, count), ir.VectorType(ir.FloatType(), count)))
 
-    def raw(self, index: Index, count: int) -> Any:
-        return self._builder.load(self._address(index), typ=ir.VectorType(self._element, count), align=1)
+    def integers(self, index: Index, count: int) -> Value:
+        """As wide as they are stored."""
+        return Value(self._builder, self._load(index, count))
 
     def spread(self, index: Index) -> Value:
         """In every lane, the 32 bits that begin there: one float, or a group of rounded inputs."""
@@ -140,6 +148,9 @@ class Array:
         """Asks for it to be brought near. It may lie past the end."""
         to_read, into_second_level, as_data = _INT(0), _INT(2), _INT(1)
         _call(self._builder, "llvm.prefetch.p0", _VOID, self._address(index), to_read, into_second_level, as_data)
+
+    def _load(self, index: Index, count: int) -> Any:
+        return self._builder.load(self._address(index), typ=ir.VectorType(self._element, count), align=1)
 
     def _address(self, index: Index) -> Any:
         offset = index.raw if isinstance(index, Value) else _INDEX(index)
@@ -224,19 +235,19 @@ class Code:
             _call(builder, "sched_yield", _INT)
             builder.branch(waiting)
 
-    def add_products(self, sums: Value, inputs: Value, weights: Any) -> Value:
-        """To each lane, those of its group of rounded inputs and its group of weights."""
-        builder, products = self.builder, self.instructions.products
+    def add_products(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        """To each lane, those of its group of rounded inputs and its group of weights, which are bytes or words."""
+        builder, in_words = self.builder, weights.raw.type.element == _ELEMENTS["i2"]
         of_32_bits, of_16_bits = sums.raw.type, ir.VectorType(_ELEMENTS["i2"], 2 * self.lanes)
-        if "vnni" in self.instructions.feature:
-            name = (_ADD_PAIRS_OF_WORDS if products == "words" else _ADD_FOURS_OF_BYTES)[self.lanes]
-            arguments = sums.raw, inputs.raw, builder.bitcast(weights, of_32_bits)
+        if self.instructions.has_vnni:
+            name = (_ADD_PAIRS_OF_WORDS if in_words else _ADD_FOURS_OF_BYTES)[self.lanes]
+            arguments = sums.raw, inputs.raw, builder.bitcast(weights.raw, of_32_bits)
             return Value(builder, _call(builder, name, of_32_bits, *arguments))
-        if products == "pairs":
-            as_bytes = builder.bitcast(inputs.raw, weights.type)
-            factors = _call(builder, _PAIRS_OF_BYTES[self.lanes], of_16_bits, as_bytes, weights), of_16_bits(1)
+        if self.instructions.products == "pairs" and not in_words:
+            as_bytes = builder.bitcast(inputs.raw, weights.raw.type)
+            factors = _call(builder, _PAIRS_OF_BYTES[self.lanes], of_16_bits, as_bytes, weights.raw), of_16_bits(1)
         else:
-            factors = builder.bitcast(inputs.raw, of_16_bits), builder.sext(weights, of_16_bits)
+            factors = builder.bitcast(inputs.raw, of_16_bits), builder.sext(weights.raw, of_16_bits)
         return sums + Value(builder, _call(builder, _PAIRS_OF_WORDS[self.lanes], of_32_bits, *factors))
 
     def _next_block(self) -> Any:

@@ -24,9 +24,8 @@ class InstructionSet(NamedTuple):
         return np.dtype(np.uint8 if self.products in ("vnni", "pairs") else np.int16)
 
     @property
-    def group(self) -> int:
-        """How many of those fill a lane."""
-        return 4 // self.rounded_type.itemsize
+    def has_vnni(self) -> bool:
+        return "vnni" in self.feature
 
 
 INSTRUCTION_SETS = (  # the fastest first

@@ -7,15 +7,13 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 from llvmlite import ir
 
-from .code import Array, Code, Value
+from .code import BYTE, FLOAT, Array, Code, Value
 from .compiling import compiled
 from .instructions import InstructionSet
-from .kernels import padded
-from .products import packed
+from .products import packed, padded
 
 ENTRY = "run"
 ALIGNMENT = 64  # bytes in a cache line
-FLOAT, BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 
 Area = Literal["input", "weights", "constants", "shared", "scratch"]  # the entry's arguments, before its counters
 

@@ -14,10 +14,11 @@ from ...models.schema import Schema
 from .. import graph
 from ..engine import UnavailableError
 from ..graph import Linear, Weights
-from . import kernels
+from . import attention, kernels
+from .code import FLOAT, WORD
 from .instructions import InstructionSet
-from .kernels import WORDS_LENGTH
-from .plan import FLOAT, Place, Plan, Program
+from .plan import Place, Plan, Program
+from .products import WORDS_LENGTH, in_words, padded
 
 _MOST_SLICES = 4
 
@@ -31,7 +32,7 @@ class Tokens(NamedTuple):
 def tip_program(weights: Weights, architecture: Architecture, schema: Schema, instructions: InstructionSet) -> Program:
     """It ends at the logits."""
     (rows, width), slices = architecture.feature_shape, math.gcd(architecture.heads[-1], _MOST_SLICES)
-    most_floats = max(slices * rows * width, kernels.padded(sum(schema.sizes), instructions.lanes))
+    most_floats = max(slices * rows * width, padded(sum(schema.sizes), instructions.lanes))
     plan = Plan(instructions._replace(products="words"), most_floats)
     features = Tokens(width, Place("input", 0, FLOAT))
     logits = graph.tip(WordOps(plan, rows, slices), features, weights, architecture, schema)
@@ -48,18 +49,21 @@ class WordOps:
     def attend(self, x: Tokens, qkv: Linear, bias: np.ndarray) -> Tokens:
         plan, heads = self.plan, bias.shape[1]
         head, own_width, step = x.width // heads, x.width // self.slices, math.sqrt(x.width) / WORDS_LENGTH
-        words = self._begin_with_norm(x, self.slices, scale=1 / step, dtype=plan.instructions.rounded_type)
-        by_head, factors = kernels.qkv_for_attend(x.width, heads)
-        weight, scale = _in_words((qkv.weight * factors)[:, by_head].swapaxes(0, 1))
+        words = self._begin_with_norm(x, self.slices, scale=1 / step, dtype=WORD)
+        by_head, factors, left_out, units = attention.heads_of(qkv, heads)
+        score_count, word_count = attention.scratch_sizes(self.rows, head, self.lanes)
+        weight, scale = in_words((qkv.weight * factors)[:, by_head].swapaxes(0, 1))
         places = [
             words,
-            *plan.layer(weight, scale * step, (qkv.bias * factors)[by_head], by_task=True),
-            plan.constant(kernels.bias_for_attend(bias, self.lanes), by_task=True),
+            *plan.layer(weight, scale * step, ((qkv.bias - left_out) * factors)[by_head], by_task=True),
+            plan.constant(units, by_task=True),
+            plan.constant(attention.bias_by_key(bias, self.lanes), by_task=True),
             self._scaling(1.0, own_width),
-            plan.scratch(kernels.scratch_for_attend(self.rows, head, self.lanes)),
+            plan.scratch(score_count),
+            plan.scratch(word_count, WORD),
             out := plan.tokens(own_width),
         ]
-        plan.add(kernels.attend, places, inputs=x.width, heads=heads // self.slices, head=head)
+        plan.add(attention.attend, places, inputs=x.width, heads=heads // self.slices, head=head)
         return Tokens(own_width, out)
 
     def linear(
@@ -76,8 +80,8 @@ class WordOps:
         outputs = weight.shape[2]
         places = [
             source,
-            *plan.layer(*_in_words(weight), np.pad(bias, [(0, 0), padding]), by_task=True),
-            plan.tokens(x.width, plan.instructions.rounded_type),
+            *plan.layer(*in_words(weight), np.pad(bias, [(0, 0), padding]), by_task=True),
+            plan.tokens(x.width, WORD),
             plan.tokens(self.lanes),
             out := plan.tokens(outputs),
             *([residual.place] if residual else []),  # each slice adds its own version
@@ -108,9 +112,3 @@ class WordOps:
     def _scaling(self, scale: float, width: int) -> Place:
         """A kernel's `rounding`, with no shift."""
         return self.plan.constant(np.repeat([scale, 0.0], width))
-
-
-def _in_words(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[products, inputs, outputs], and each output's scale."""
-    scale = np.maximum(np.linalg.norm(weight, axis=1), 1e-12) / WORDS_LENGTH
-    return np.rint(weight / scale[:, None]).astype(np.int16), scale

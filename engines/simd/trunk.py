@@ -12,9 +12,11 @@ from ...models.manifest import Architecture
 from .. import graph
 from ..graph import PATCH, Linear, Weights
 from ..quantise import Quantised, quantise
-from . import kernels
+from . import attention, kernels
+from .code import BYTE, FLOAT, WORD
 from .instructions import InstructionSet
-from .plan import BYTE, FLOAT, Place, Plan, Program
+from .plan import Place, Plan, Program
+from .products import in_words
 
 
 class Tokens:
@@ -51,7 +53,8 @@ class Int8Ops:
         plan.move_to_shared(x.place, x.width)
         source, rows = x.place.whole, min(self.window**2, tokens)
         plan.begin(tasks=tokens // rows, rows=rows)
-        places = [source, plan.constant(index.astype(np.int32), by_task=True), out := plan.tokens(joined * x.width)]
+        out = plan.tokens(joined * x.width, WORD if source.dtype == BYTE else FLOAT)
+        places = [source, plan.constant(index.astype(np.int32), by_task=True), out]
         plan.add(kernels.gather, places, rows=joined * rows, width=x.width)
         return Tokens(joined * x.width, out)
 
@@ -62,9 +65,9 @@ class Int8Ops:
         self, x: Tokens, layer: Linear, *, norm: bool = False, gelu: bool = False, residual: Tokens | None = None
     ) -> Tokens:
         plan, (inputs, outputs) = self.plan, layer.weight.shape
-        if layer.name == "patch_embed":  # the one layer that stays in FP32
-            places = [x.place, plan.constant(layer.weight), plan.constant(layer.bias), out := plan.tokens(outputs)]
-            plan.add(kernels.float_linear, places, inputs=inputs, outputs=outputs)
+        if layer.name == "patch_embed":  # pixels are whole numbers already, and its weights get 16 bits
+            places = [x.place, *plan.layer(*in_words(layer.weight[None]), layer.bias[None]), out := plan.tokens(outputs)]
+            plan.add(kernels.linear, places, inputs=inputs, outputs=outputs)
             return Tokens(outputs, out)
         rounded, int8 = self._rounded(x, layer, norm)
         given = [rounded, *self._layer(int8, np.arange(outputs)[None])]
@@ -83,14 +86,16 @@ class Int8Ops:
     def attend(self, x: Tokens, qkv: Linear, bias: np.ndarray) -> Tokens:
         plan, lanes, (windows, heads, rows, _) = self.plan, self.plan.instructions.lanes, bias.shape
         rounded, int8 = self._rounded(x, qkv, norm=True)
-        by_head, factors = kernels.qkv_for_attend(x.width, heads)
-        layer = self._layer(int8._replace(weight_scale=int8.weight_scale * factors, bias=int8.bias * factors), by_head)
-        given = [rounded, *layer, plan.constant(kernels.bias_for_attend(bias, lanes), by_task=windows > 1)]
+        by_head, factors, left_out, units = attention.heads_of(qkv, heads)
+        int8 = int8._replace(weight_scale=int8.weight_scale * factors, bias=(int8.bias - left_out) * factors)
+        its_bias = plan.constant(attention.bias_by_key(bias, lanes), by_task=windows > 1)
+        given = [rounded, *self._layer(int8, by_head), plan.constant(units), its_bias]
 
         def make(rounding: Place) -> Place:
             head, out = x.width // heads, plan.tokens(x.width, self.rounded_type)
-            places = [*given, rounding, plan.scratch(kernels.scratch_for_attend(rows, head, lanes)), out]
-            plan.add(kernels.attend, places, inputs=x.width, heads=heads, head=head)
+            scores, words = attention.scratch_sizes(rows, head, lanes)
+            places = [*given, rounding, plan.scratch(scores), plan.scratch(words, WORD), out]
+            plan.add(attention.attend, places, inputs=x.width, heads=heads, head=head)
             return out
 
         return Tokens(x.width, make=make)
