@@ -7,9 +7,10 @@ import numpy as np
 
 from ..graph import Linear
 from . import kernels
-from .code import FLOAT, Array, Code, Index, Value, Variable
+from .code import FLOAT, INT, Array, Code, Index, Value, Variable
 from .functions import power_of_two
-from .products import WORDS_LENGTH, Matrix, Shape, padded, word_product
+from .products import WORDS_LENGTH, Matrix, Shape, packed_size, padded, word_product
+from .tiles import by_row
 
 _HEADROOM = 2  # rounding its inputs and weights can make a result longer than its exact bound
 _ALL_SHARES = WORDS_LENGTH  # what one query's shares add up to
@@ -30,7 +31,7 @@ def heads_of(qkv: Linear, heads: int) -> Heads:
     width = len(qkv.weight)
     outputs = np.arange(3 * width).reshape(3, heads, -1)
     weight, bias = qkv.weight.T[outputs], qkv.bias[outputs]  # [3, heads, head, width] and [3, heads, head]
-    longest = np.linalg.norm(weight[:2], 2, axis=(2, 3)) * math.sqrt(width) + np.linalg.norm(bias[:2], axis=2)
+    longest = _greatest_stretch(weight[:2]) * math.sqrt(width) + np.linalg.norm(bias[:2], axis=2)
     largest_value = np.linalg.norm(weight[2], axis=2).max(1) * math.sqrt(width)
     steps = _HEADROOM * np.maximum([*longest, largest_value], 1e-6) / WORDS_LENGTH
     query_step, key_step, value_step = steps
@@ -40,6 +41,11 @@ def heads_of(qkv: Linear, heads: int) -> Heads:
         left_out=qkv.bias * np.repeat([0, 0, 1], width),
         units=np.column_stack([query_step * key_step * math.log2(math.e), value_step / _ALL_SHARES, bias[2]]),
     )
+
+
+def _greatest_stretch(matrices: np.ndarray) -> np.ndarray:
+    """Each one's largest singular value. NumPy's own way shares it among threads, which crawl on a busy machine."""
+    return np.sqrt(np.linalg.eigvalsh(np.einsum("...ik,...jk", matrices, matrices))[..., -1])
 
 
 def bias_by_key(bias: np.ndarray, lanes: int) -> np.ndarray:
@@ -67,18 +73,20 @@ def attend(
     paired_values = transposed_queries + padded(head, 2 * code.lanes) * queries
     shares = paired_values + head * queries
     keys, shares_by_query = Matrix(qkv + head, 3 * head, pair_step=2), Matrix(shares, 2, pair_step=2 * queries)
+    layer_size = packed_size(weights.dtype, inputs, 3 * head, code.instructions)
     for number in code.loop(heads):
-        its_layer = weights + number * (3 * head * inputs), affine + number * (2 * 3 * head)
+        its_layer = weights + number * layer_size, affine + number * (2 * 3 * head)
         code.call(kernels.linear, [x, *its_layer, qkv], {"rows": rows, "inputs": inputs, "outputs": 3 * head})
         _transpose_pairs(code, qkv, 3 * head, transposed_queries, queries, head)
         _pair_rows(code, qkv + 2 * head, 3 * head, paired_values, rows, head)
         its_units = units + number * (2 + head)
         score_step, result_step, value_bias = its_units.spread(0), its_units.spread(1), its_units + 2
-        for key, query, sums in word_product(code, keys, transposed_queries, Shape(rows, head, queries)):
+        for key, query, sums in by_row(word_product(code, keys, transposed_queries, Shape(rows, head, queries))):
             scores[key * queries + query] = sums * score_step + bias[(number * rows + key) * queries + query]
         for part in code.loop(queries // code.lanes):
             _softmax(code, scores + part * code.lanes, shares + part * (2 * code.lanes), rows, queries)
-        for row, column, sums in word_product(code, shares_by_query, paired_values, Shape(rows, padded(rows, 2), head)):
+        attended = word_product(code, shares_by_query, paired_values, Shape(rows, padded(rows, 2), head))
+        for row, column, sums in by_row(attended):
             result = sums * result_step + value_bias[column]
             kernels.store(code, out + row * width, number * head + column, result, rounding, width)
 
@@ -127,7 +135,7 @@ def _softmax(code: Code, scores: Array, shares: Array, keys: int, stride: int) -
         before, given_out.value = given_out.value, (scores[key * stride] * scale).to_nearest_integers()
         return given_out.value - before
 
-    pairs = shares.viewed_as(np.dtype(np.int32))
+    pairs = shares.viewed_as(INT)
     for pair in code.loop(keys // 2):
         pairs[pair * stride] = next_share(2 * pair) + next_share(2 * pair + 1) * _UPPER_WORD
     if keys % 2:

@@ -12,7 +12,8 @@ from llvmlite import ir
 
 from .instructions import InstructionSet
 
-FLOAT, WORD, BYTE = np.dtype(np.float32), np.dtype(np.int16), np.dtype(np.uint8)
+FLOAT, INT, WORD, BYTE = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.int16), np.dtype(np.uint8)
+CACHE_LINE = 64  # bytes
 
 _INDEX, _INT, _POINTER, _VOID = ir.IntType(64), ir.IntType(32), ir.PointerType(), ir.VoidType()
 _ELEMENTS = {"f4": ir.FloatType(), "f2": ir.HalfType(), "i4": _INT, "i2": ir.IntType(16), "i1": ir.IntType(8)}
@@ -36,6 +37,10 @@ class Value:
     def is_float(self) -> bool:
         return isinstance(getattr(self.raw.type, "element", None), ir.FloatType)
 
+    @property
+    def lanes(self) -> int:
+        return self.raw.type.count
+
     def __add__(self, other: "Value | float") -> "Value":
         return self._arithmetic("add", other)
 
@@ -51,7 +56,7 @@ class Value:
         return self._new(self._builder.fdiv(self._like(1.0), self.raw))
 
     def root(self) -> "Value":
-        return self._new(_call(self._builder, f"llvm.sqrt.v{self.raw.type.count}f32", self.raw.type, self.raw))
+        return self._new(_call(self._builder, f"llvm.sqrt.v{self.lanes}f32", self.raw.type, self.raw))
 
     def at_least(self, other: "Value | float") -> "Value":
         return self._replaced_if("<", other)
@@ -67,11 +72,21 @@ class Value:
         return self._new(self._builder.fptosi(self.raw, self._vector_of("i4")))
 
     def to_nearest_integers(self) -> "Value":
-        name = f"llvm.lrint.v{self.raw.type.count}i32.v{self.raw.type.count}f32"
+        name = f"llvm.lrint.v{self.lanes}i32.v{self.lanes}f32"
         return self._new(_call(self._builder, name, self._vector_of("i4"), self.raw))
 
-    def bits_as_floats(self) -> "Value":
-        return self._new(self._builder.bitcast(self.raw, self._vector_of("f4")))
+    def to_words(self) -> "Value":
+        """From unsigned bytes."""
+        return self._new(self._builder.zext(self.raw, self._vector_of("i2")))
+
+    def bits_as(self, dtype: np.dtype) -> "Value":
+        """For a vector of integers."""
+        count = self.lanes * self.raw.type.element.width // (8 * dtype.itemsize)
+        return self._new(self._builder.bitcast(self.raw, ir.VectorType(_ELEMENTS[dtype.str[1:]], count)))
+
+    def swapped(self, distance: int) -> "Value":
+        """Each lane changes places with the one that far away, which is a power of two."""
+        return self.shuffled(self, [lane ^ distance for lane in range(self.lanes)])
 
     def shuffled(self, other: "Value", lanes: Sequence[int]) -> "Value":
         """The lanes of `other` are numbered after this one's."""
@@ -92,7 +107,7 @@ class Value:
         return other.raw if isinstance(other, Value) else ir.Constant(self.raw.type, other)
 
     def _vector_of(self, element: str) -> Any:
-        return ir.VectorType(_ELEMENTS[element], self.raw.type.count)
+        return ir.VectorType(_ELEMENTS[element], self.lanes)
 
     def _new(self, raw: Any) -> "Value":
         return Value(self._builder, raw)
@@ -214,6 +229,11 @@ class Code:
         self.builder.cbranch(self.builder.icmp_signed("<", index.value.raw, _INDEX(count)), body, after)
         self.builder.position_at_end(after)
 
+    def if_at_most(self, value: Value, limit: Value) -> Any:
+        """Gives two contexts: for the code that runs if the first lane is within its limit, and for that if not."""
+        firsts = (self.builder.extract_element(one.raw, _INT(0)) for one in (value, limit))
+        return self.builder.if_else(self.builder.fcmp_ordered("<=", *firsts))
+
     def share_out(self, counters: Array, count: int) -> Iterator[Value]:
         """As `loop`, for all the threads that run it together. Each leaves it once every turn has been finished.
 
@@ -244,11 +264,28 @@ class Code:
             arguments = sums.raw, inputs.raw, builder.bitcast(weights.raw, of_32_bits)
             return Value(builder, _call(builder, name, of_32_bits, *arguments))
         if self.instructions.products == "pairs" and not in_words:
-            as_bytes = builder.bitcast(inputs.raw, weights.raw.type)
-            factors = _call(builder, _PAIRS_OF_BYTES[self.lanes], of_16_bits, as_bytes, weights.raw), of_16_bits(1)
-        else:
-            factors = builder.bitcast(inputs.raw, of_16_bits), builder.sext(weights.raw, of_16_bits)
+            return sums + self.widened(self._pairs(inputs, weights))
+        factors = builder.bitcast(inputs.raw, of_16_bits), builder.sext(weights.raw, of_16_bits)
         return sums + Value(builder, _call(builder, _PAIRS_OF_WORDS[self.lanes], of_32_bits, *factors))
+
+    def add_pairs(self, words: Value, inputs: Value, weights: Value) -> Value:
+        """To each 16-bit lane, the products of its two bytes of each.
+
+        The empty piece of assembly keeps LLVM from putting such additions off, which would leave it short of registers.
+        """
+        total = (words + self._pairs(inputs, weights)).raw
+        return Value(
+            self.builder, self.builder.asm(ir.FunctionType(total.type, [total.type]), "", "=v,0", [total], True)
+        )
+
+    def widened(self, words: Value) -> Value:
+        """Each two neighbours, added up in 32 bits."""
+        result, ones = ir.VectorType(_INT, self.lanes), words.raw.type(1)
+        return Value(self.builder, _call(self.builder, _PAIRS_OF_WORDS[self.lanes], result, words.raw, ones))
+
+    def _pairs(self, inputs: Value, weights: Value) -> Value:
+        result, name = ir.VectorType(_ELEMENTS["i2"], 2 * self.lanes), _PAIRS_OF_BYTES[self.lanes]
+        return Value(self.builder, _call(self.builder, name, result, inputs.bits_as(BYTE).raw, weights.raw))
 
     def _next_block(self) -> Any:
         block = self.builder.append_basic_block()

@@ -43,3 +43,4 @@ def compiled(module: Any, instructions: InstructionSet) -> bytes:
 def _start_llvm() -> None:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()

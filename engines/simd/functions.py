@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .code import Value
+from .code import FLOAT, Value
 
 _GELU_REACH = 4.0  # beyond it, GELU is within 0.0002 of x or of 0
 _LOWEST_POWER = -60.0  # of two; lower ones would lead to denormal numbers, which are slow
@@ -16,7 +16,7 @@ def power_of_two(x: Value) -> Value:
     """For x up to 0. Its whole part goes straight into a float's exponent."""
     x = x.at_least(_LOWEST_POWER)
     whole = x.to_integers()
-    of_whole = ((whole + _EXPONENT_OF_ONE) * (1 << _FRACTION_BITS)).bits_as_floats()
+    of_whole = ((whole + _EXPONENT_OF_ONE) * (1 << _FRACTION_BITS)).bits_as(FLOAT)
     return of_whole * _polynomial(x - whole.to_floats(), np.exp2, (-1, 0), degree=4)
 
 
@@ -30,6 +30,16 @@ def gelu(x: Value, degree: int = 7) -> Value:
     x = x.at_least(-_GELU_REACH)
     near = x.at_most(_GELU_REACH)
     return x * (near * _polynomial(near * near, odd_part_over_x, (0, _GELU_REACH**2), degree) + 0.5)
+
+
+def side_by_side(function: Callable[[Value], Value], vectors: list[Value]) -> list[Value]:
+    """Of each, as one long vector. So the processor has others to get on with while one waits for its last result."""
+    lanes, level = vectors[0].lanes, vectors
+    while len(level) > 1:
+        pairs = zip(level[::2], [*level[1::2], level[-1]])
+        level = [left.shuffled(right, range(2 * left.lanes)) for left, right in pairs]
+    result = function(level[0])
+    return [result.shuffled(result, range(number * lanes, (number + 1) * lanes)) for number in range(len(vectors))]
 
 
 def _polynomial(

@@ -5,13 +5,15 @@ each channel's shift. `affine` holds the same for a product's outputs.
 """
 
 import math
+from functools import partial
 
 import numpy as np
 
 from ..graph import EPSILON, PIXEL_CENTRE
 from .code import Array, Code, Index, Value, Variable
-from .functions import gelu
-from .products import WORDS_LENGTH, Shape, integer_product, tile_rows
+from .functions import gelu, side_by_side
+from .products import WORDS_LENGTH, Shape, integer_product
+from .tiles import by_row, tile_rows
 
 
 def gather(code: Code, source: Array, index: Array, out: Array, *, rows: int, width: int) -> None:
@@ -51,7 +53,7 @@ def linear(
     code: Code, x: Array, weights: Array, affine: Array, out: Array, residual: Array | None = None,
     *, rows: int, inputs: int, outputs: int,
 ) -> None:  # fmt: skip
-    for row, column, sums in integer_product(code, x, weights, Shape(rows, inputs, outputs)):
+    for row, column, sums in by_row(integer_product(code, x, weights, Shape(rows, inputs, outputs))):
         result = sums * affine[column] + affine[outputs + column]
         out[row * outputs + column] = result + residual[row * outputs + column] if residual else result
 
@@ -60,9 +62,10 @@ def linear_with_gelu(
     code: Code, x: Array, weights: Array, affine: Array, rounding: Array, out: Array,
     *, rows: int, inputs: int, outputs: int,
 ) -> None:  # fmt: skip
-    for row, column, sums in integer_product(code, x, weights, Shape(rows, inputs, outputs)):
-        result = gelu(sums * affine[column] + affine[outputs + column])
-        store(code, out + row * outputs, column, result, rounding, outputs)
+    for top, column, sums in integer_product(code, x, weights, Shape(rows, inputs, outputs)):
+        results = side_by_side(gelu, [one * affine[column] + affine[outputs + column] for one in sums])
+        for row, result in enumerate(results):
+            store(code, out + (top + row) * outputs, column, result, rounding, outputs)
 
 
 def linear_in_words(
@@ -76,10 +79,12 @@ def linear_in_words(
         for part in code.loop(inputs // code.lanes):
             at = row * inputs + part * code.lanes
             words[at] = x[at] * step.inverse()
-    for row, column, sums in integer_product(code, words, weights, Shape(rows, inputs, outputs)):
-        result = sums * steps[row * code.lanes] * affine[column] + affine[outputs + column]
-        result = gelu(result, degree=10) if with_gelu else result
-        out[row * outputs + column] = result + residual[row * outputs + column] if residual else result
+    for top, column, sums in integer_product(code, words, weights, Shape(rows, inputs, outputs)):
+        scale, bias = affine[column], affine[outputs + column]
+        results = [one * steps[(top + row) * code.lanes] * scale + bias for row, one in enumerate(sums)]
+        for row, result in enumerate(side_by_side(partial(gelu, degree=10), results) if with_gelu else results):
+            at = (top + row) * outputs + column
+            out[at] = result + residual[at] if residual else result
 
 
 def store(code: Code, out: Array, column: Index, values: Value, rounding: Array, width: int) -> None:
@@ -103,5 +108,5 @@ def _means(code: Code, tokens: list[Array], width: int, centres: list[Value] | N
 def _across_lanes(code: Code, values: Value) -> Value:
     """Their sum, in every lane."""
     for bit in range(int(math.log2(code.lanes))):
-        values += values.shuffled(values, [lane ^ (1 << bit) for lane in range(code.lanes)])
+        values += values.swapped(1 << bit)
     return values

@@ -7,13 +7,12 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 from llvmlite import ir
 
-from .code import BYTE, FLOAT, Array, Code, Value
+from .code import BYTE, CACHE_LINE, FLOAT, INT, Array, Code, Value
 from .compiling import compiled
 from .instructions import InstructionSet
 from .products import packed, padded
 
 ENTRY = "run"
-ALIGNMENT = 64  # bytes in a cache line
 
 Area = Literal["input", "weights", "constants", "shared", "scratch"]  # the entry's arguments, before its counters
 
@@ -82,7 +81,7 @@ class Plan:
 
     def scratch(self, count: int, dtype: np.dtype = FLOAT) -> Place:
         place = Place("scratch", self._scratch_in_use, dtype)
-        self._scratch_in_use += padded(count * dtype.itemsize, ALIGNMENT)
+        self._scratch_in_use += padded(count * dtype.itemsize, CACHE_LINE)
         self._scratch_bytes = max(self._scratch_bytes, self._scratch_in_use)
         return place
 
@@ -99,15 +98,17 @@ class Plan:
         """With `by_task`, each task has an equal part of it."""
         return self._store("constants", array.astype(np.float32) if array.dtype == np.float64 else array, by_task)
 
-    def layer(self, weight: np.ndarray, scale: np.ndarray, bias: np.ndarray, by_task: bool = False) -> list[Place]:
+    def layer(
+        self, weight: np.ndarray, scale: np.ndarray, bias: np.ndarray, *, by_task: bool = False, input_zero: int = 0
+    ) -> list[Place]:
         """The `weights` and `affine` of a few products, from [products, inputs, outputs] and [products, outputs]."""
-        weights = np.stack([packed(one, self.instructions) for one in weight])
+        weights = np.stack([packed(one, self.instructions, input_zero) for one in weight])
         return [self._store("weights", weights, by_task), self.constant(np.concatenate([scale, bias], 1), by_task)]
 
     def program(self, result: Place, width: int) -> Program:
         self.move_to_shared(result, width)
         module, names = ir.Module(), get_args(Area)
-        code = Code(module, ENTRY, self.instructions, [BYTE] * len(names) + [np.dtype(np.int32)])
+        code = Code(module, ENTRY, self.instructions, [BYTE] * len(names) + [INT])
         areas, counters = dict(zip(names, code.arguments)), code.arguments[-1]
         for number, one in enumerate(self._passes):
             for task in code.share_out(counters + 2 * number, one.tasks):
@@ -126,5 +127,5 @@ class Plan:
 
     def _store(self, area: Literal["weights", "constants"], array: np.ndarray, by_task: bool) -> Place:
         place = Place(area, len(self._stored[area]), array.dtype, array.nbytes // self.current.tasks if by_task else 0)
-        self._stored[area] += array.tobytes() + bytes(-array.nbytes % ALIGNMENT)
+        self._stored[area] += array.tobytes() + bytes(-array.nbytes % CACHE_LINE)
         return place

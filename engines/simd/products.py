@@ -1,19 +1,16 @@
 """Matrix products, a tile at a time. Each yields the vectors of its result, for a kernel to finish and store."""
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from .code import WORD, Array, Code, Index, Value, Variable
+from . import runs
+from .code import CACHE_LINE, WORD, Array, Code, Index, Value
 from .instructions import InstructionSet
+from .tiles import Operands, Sums, Tile, tile_rows
 
 WORDS_LENGTH = 32_700  # two vectors of this length fit 16 bits, and their product fits 32
-_MOST_TILE_ROWS = 7
-
-Sums = Iterator[tuple[Index, Index, Value]]  # a row, a column, and the vector that begins there
 
 
 class Shape(NamedTuple):
@@ -34,60 +31,69 @@ def padded(count: int, multiple: int) -> int:
     return count + -count % multiple
 
 
-def tile_rows(rows: int) -> int:
-    return max(count for count in range(1, _MOST_TILE_ROWS + 1) if rows % count == 0)
-
-
 def in_words(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """[products, inputs, outputs] in 16 bits, and each output's scale."""
     scale = np.maximum(np.linalg.norm(weight, axis=1), 1e-12) / WORDS_LENGTH
     return np.rint(weight / scale[:, None]).astype(np.int16), scale
 
 
-def packed(weight: np.ndarray, instructions: InstructionSet) -> np.ndarray:
+def packed(weight: np.ndarray, instructions: InstructionSet, input_zero: int = 0) -> np.ndarray:
     """[inputs, outputs] in the order that `integer_product` reads: by panel of columns, group of inputs, and column."""
     inputs, outputs = weight.shape
     panel, group = _panel_width(outputs, instructions), _group(weight.dtype, instructions)
-    return weight.reshape(inputs // group, group, outputs // panel, panel).transpose(2, 0, 3, 1)
+    panels = weight.reshape(inputs // group, group, -1, panel).transpose(2, 0, 3, 1).reshape(outputs // panel, -1)
+    if runs.are_used(weight.dtype, inputs, instructions):
+        return np.hstack([panels, runs.extras(weight, input_zero, panel)])
+    return panels
+
+
+def packed_size(weight_type: np.dtype, inputs: int, outputs: int, instructions: InstructionSet) -> int:
+    return (inputs + runs.extra_inputs(inputs) * runs.are_used(weight_type, inputs, instructions)) * outputs
 
 
 def integer_product(code: Code, x: Array, weights: Array, shape: Shape) -> Sums:
     """The weights come from main memory, so each tile asks for its share of the next panel."""
     group, panel = _group(weights.dtype, code.instructions), _panel_width(shape.columns, code.instructions)
-    height = tile_rows(shape.rows)
+    height, panel_size = tile_rows(shape.rows), packed_size(weights.dtype, shape.terms, panel, code.instructions)
     tiles, steps = shape.rows // height, shape.terms // group
-    fetched_a_step = math.ceil(group * panel / tiles)
+    fetched_a_step = math.ceil(panel_size / steps / tiles)
 
-    def inputs(tile: Value, row: int, step: Value) -> Value:
-        return x.spread((tile * height + row) * shape.terms + step * group)
+    def operands(its_weights: Array, down: Value) -> Operands:
+        def fetch_ahead(step: Index, count: int) -> None:
+            for line in range(0, count * fetched_a_step, CACHE_LINE // weights.dtype.itemsize):
+                its_weights.prefetch(panel_size + (down * steps + step) * fetched_a_step + line)
 
-    def factors(its_weights: Array, tile: Value, step: Value, column: int) -> Value:
-        if column == 0:
-            its_weights.prefetch(shape.terms * panel + (tile * steps + step) * fetched_a_step)
-        return its_weights.integers((step * panel + column) * group, code.lanes * group)
+        return Operands(
+            lambda row, step: x.spread((down * height + row) * shape.terms + step * group),
+            lambda step, column: its_weights.integers((step * panel + column) * group, code.lanes * group),
+            fetch_ahead,
+        )
 
-    for number in code.loop(shape.columns // panel):
-        for tile in code.loop(tiles):
-            sides = partial(inputs, tile), partial(factors, weights + number * (shape.terms * panel), tile)
-            for row, column, sums in _tile(code, Shape(height, steps, panel), *sides):
-                yield tile * height + row, number * panel + column, sums
+    for across in code.loop(shape.columns // panel):
+        for down in code.loop(tiles):
+            tile = Tile(code, height, panel, operands(weights + across * panel_size, down))
+            if runs.are_used(weights.dtype, shape.terms, code.instructions):
+                runs.add_up(tile, steps, runs.lengths_after(x, shape.rows, shape.terms).spread(down * code.lanes))
+            else:
+                tile.add_steps(steps)
+            yield from tile.results(down * height, across * panel)
 
 
 def word_product(code: Code, left: Matrix, right: Array, shape: Shape) -> Sums:
     """Of two small matrices. In `right`, each two rows are interleaved."""
     panel, height = _panel_width(shape.columns, code.instructions), tile_rows(shape.rows)
 
-    def inputs(tile: Value, row: int, pair: Value) -> Value:
-        return left.values.spread((tile * height + row) * left.row_step + pair * left.pair_step)
+    def operands(across: Value, down: Value) -> Operands:
+        return Operands(
+            lambda row, pair: left.values.spread((down * height + row) * left.row_step + pair * left.pair_step),
+            lambda pair, column: right.integers(2 * (pair * shape.columns + across * panel + column), 2 * code.lanes),
+        )
 
-    def factors(number: Value, pair: Value, column: int) -> Value:
-        return right.integers(2 * (pair * shape.columns + number * panel + column), 2 * code.lanes)
-
-    for number in code.loop(shape.columns // panel):
-        for tile in code.loop(shape.rows // height):
-            sides = partial(inputs, tile), partial(factors, number)
-            for row, column, sums in _tile(code, Shape(height, shape.terms // 2, panel), *sides):
-                yield tile * height + row, number * panel + column, sums
+    for across in code.loop(shape.columns // panel):
+        for down in code.loop(shape.rows // height):
+            tile = Tile(code, height, panel, operands(across, down))
+            tile.add_steps(shape.terms // 2)
+            yield from tile.results(down * height, across * panel)
 
 
 def _group(weight_type: np.dtype, instructions: InstructionSet) -> int:
@@ -98,18 +104,3 @@ def _group(weight_type: np.dtype, instructions: InstructionSet) -> int:
 def _panel_width(columns: int, instructions: InstructionSet) -> int:
     """A tile's sums take about half of the registers: two vectors a row with AVX-512, and one with AVX2."""
     return math.gcd(columns, 32 if instructions.lanes == 16 else 8)
-
-
-def _tile(
-    code: Code, shape: Shape, inputs: Callable[[int, Value], Value], factors: Callable[[Value, int], Value]
-) -> Sums:
-    """A few rows and columns, added up in registers."""
-    columns = range(0, shape.columns, code.lanes)
-    sums = {(row, column): Variable(code, code.constant(0)) for row in range(shape.rows) for column in columns}
-    for step in code.loop(shape.terms):
-        loaded = {column: factors(step, column) for column in columns}
-        for row in range(shape.rows):
-            value = inputs(row, step)
-            for column in columns:
-                sums[row, column].value = code.add_products(sums[row, column].value, value, loaded[column])
-    return ((row, column, total.value.to_floats()) for (row, column), total in sums.items())

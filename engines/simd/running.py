@@ -8,8 +8,9 @@ from queue import SimpleQueue
 
 import numpy as np
 
+from .code import CACHE_LINE
 from .compiling import Function
-from .plan import ALIGNMENT, ENTRY, Program
+from .plan import ENTRY, Program
 
 
 class Team:
@@ -47,7 +48,7 @@ def _help(inbox: SimpleQueue[np.ndarray | None], work: Callable[[np.ndarray], No
 
 def _aligned(content: bytes | memoryview) -> np.ndarray:
     """A copy that begins on a cache line. NumPy asks for huge pages, which speed up reading the weights."""
-    memory = np.empty(len(content) + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
+    memory = np.empty(len(content) + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
     memory[start : start + len(content)] = np.frombuffer(content, np.uint8)
     return memory[start : start + len(content)]

@@ -12,7 +12,7 @@ from ...models.manifest import Architecture
 from .. import graph
 from ..graph import PATCH, Linear, Weights
 from ..quantise import Quantised, quantise
-from . import attention, kernels
+from . import attention, kernels, runs
 from .code import BYTE, FLOAT, WORD
 from .instructions import InstructionSet
 from .plan import Place, Plan, Program
@@ -59,21 +59,23 @@ class Int8Ops:
         return Tokens(joined * x.width, out)
 
     def norm(self, x: Tokens, scale: np.ndarray, shift: np.ndarray) -> Tokens:
-        return Tokens(x.width, self._norm(x, self.plan.constant(np.concatenate([scale, shift])), FLOAT))
+        return Tokens(
+            x.width, self._norm(x, self.plan.constant(np.concatenate([scale, shift])), self.plan.tokens(x.width))
+        )
 
     def linear(
         self, x: Tokens, layer: Linear, *, norm: bool = False, gelu: bool = False, residual: Tokens | None = None
     ) -> Tokens:
         plan, (inputs, outputs) = self.plan, layer.weight.shape
         if layer.name == "patch_embed":  # pixels are whole numbers already, and its weights get 16 bits
-            places = [x.place, *plan.layer(*in_words(layer.weight[None]), layer.bias[None]), out := plan.tokens(outputs)]
-            plan.add(kernels.linear, places, inputs=inputs, outputs=outputs)
+            given = [x.place, *plan.layer(*in_words(layer.weight[None]), layer.bias[None])]
+            plan.add(kernels.linear, [*given, out := plan.tokens(outputs)], inputs=inputs, outputs=outputs)
             return Tokens(outputs, out)
         rounded, int8 = self._rounded(x, layer, norm)
         given = [rounded, *self._layer(int8, np.arange(outputs)[None])]
 
         def with_gelu(rounding: Place) -> Place:
-            out = plan.tokens(outputs, self.rounded_type)
+            out = self._room_for_rounded(outputs)
             plan.add(kernels.linear_with_gelu, [*given, rounding, out], inputs=inputs, outputs=outputs)
             return out
 
@@ -92,7 +94,7 @@ class Int8Ops:
         given = [rounded, *self._layer(int8, by_head), plan.constant(units), its_bias]
 
         def make(rounding: Place) -> Place:
-            head, out = x.width // heads, plan.tokens(x.width, self.rounded_type)
+            head, out = x.width // heads, self._room_for_rounded(x.width)
             scores, words = attention.scratch_sizes(rows, head, lanes)
             places = [*given, rounding, plan.scratch(scores), plan.scratch(words, WORD), out]
             plan.add(attention.attend, places, inputs=x.width, heads=heads, head=head)
@@ -106,14 +108,23 @@ class Int8Ops:
         int8 = quantise(layer, self.ranges[layer.name], centred=norm, bound_pairs=bound_pairs)
         shift = int8.shift / int8.input_scale + int8.input_zero + 0.5  # the kernels round down
         rounding = self.plan.constant(np.concatenate([int8.smoothing / int8.input_scale, shift]))
-        return x.make(rounding) if x.make else self._norm(x, rounding, self.rounded_type), int8
+        rounded = x.make(rounding) if x.make else self._norm(x, rounding, self._room_for_rounded(x.width))
+        if runs.are_used(int8.weight.dtype, x.width, self.plan.instructions):
+            zero = self.plan.constant(np.full(2, int8.input_zero, WORD))
+            self.plan.add(runs.measure, [rounded, zero], inputs=x.width)
+        return rounded, int8
 
-    def _norm(self, x: Tokens, rounding: Place, dtype: np.dtype) -> Place:
-        self.plan.add(kernels.norm, [x.place, rounding, out := self.plan.tokens(x.width, dtype)], width=x.width)
+    def _room_for_rounded(self, width: int) -> Place:
+        """And for the vector of lengths that may follow them for each row."""
+        return self.plan.tokens(width + self.plan.instructions.lanes * FLOAT.itemsize, self.rounded_type)
+
+    def _norm(self, x: Tokens, rounding: Place, out: Place) -> Place:
+        self.plan.add(kernels.norm, [x.place, rounding, out], width=x.width)
         return out
 
     def _layer(self, int8: Quantised, products: np.ndarray) -> list[Place]:
         """Each row of `products` has the outputs of one."""
         scale = int8.weight_scale * int8.input_scale
-        bias = int8.bias - int(int8.input_zero) * int8.weight.sum(0, np.int64) * scale
-        return self.plan.layer(int8.weight[:, products].swapaxes(0, 1), scale[products], bias[products])
+        zero, weight = int(int8.input_zero), int8.weight[:, products].swapaxes(0, 1)
+        bias = int8.bias - zero * int8.weight.sum(0, np.int64) * scale
+        return self.plan.layer(weight, scale[products], bias[products], input_zero=zero)

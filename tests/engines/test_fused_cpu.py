@@ -17,8 +17,9 @@ pytest.importorskip("llvmlite")
 from llvmlite import ir
 
 from roadscene.engines.engine import UnavailableError
+from roadscene.engines.graph import Linear
 from roadscene.engines.onnx_graph import layer_inputs_graph
-from roadscene.engines.simd import functions, kernels
+from roadscene.engines.simd import attention, functions, kernels, runs
 from roadscene.engines.simd.code import Code
 from roadscene.engines.simd.compiling import Function, compiled
 from roadscene.engines.simd.instructions import INSTRUCTION_SETS, instruction_sets
@@ -52,6 +53,19 @@ def run(kernel, instructions, *arrays, **constants):
     Function(compiled(module, instructions), "entry")(*arrays)
 
 
+def product(instructions, x, weight, zero=0, guarded=True):
+    """In INT8, with a bias of each column's number, which is taken off again."""
+    (rows, inputs), outputs = x.shape, weight.shape[1]
+    rounded = np.zeros(rows * (inputs + 64), instructions.rounded_type)
+    rounded[: x.size] = x.ravel()
+    if guarded and runs.are_used(np.int8, inputs, instructions):
+        run(runs.measure, instructions, rounded, np.int16([zero, zero]), rows=rows, inputs=inputs)
+    affine, out = np.float32([np.ones(outputs), np.arange(outputs)]), np.full((rows, outputs), np.nan, np.float32)
+    weights = packed(weight.astype(np.int8), instructions, zero)
+    run(kernels.linear, instructions, rounded, weights, affine, out, rows=rows, inputs=inputs, outputs=outputs)
+    return out - np.arange(outputs)
+
+
 @settings(max_examples=5)
 @given(st.integers(0, 2**32), st.sampled_from([4, 11, 49]), st.sampled_from([16, 96]), st.sampled_from([16, 48, 64]))
 def test_an_int8_product_is_exact_at_the_extremes(instructions, seed, rows, inputs, outputs):
@@ -59,10 +73,24 @@ def test_an_int8_product_is_exact_at_the_extremes(instructions, seed, rows, inpu
     x = random.choice([0, 1, 200, 255], (rows, inputs))
     largest = 64 if instructions.products == "pairs" else 127
     weight = random.choice([-largest, -3, 1, largest], (inputs, outputs))
-    affine, out = np.float32([np.ones(outputs), np.arange(outputs)]), np.full((rows, outputs), np.nan, np.float32)
-    weights, shape = packed(weight.astype(np.int8), instructions), {"inputs": inputs, "outputs": outputs}
-    run(kernels.linear, instructions, x.astype(instructions.rounded_type), weights, affine, out, rows=rows, **shape)
-    assert np.array_equal(out, x @ weight + np.arange(outputs))
+    assert np.array_equal(product(instructions, x, weight, zero=int(random.integers(256))), x @ weight)
+
+
+@pytest.mark.parametrize("zero", [0, 7, 128, 255])
+@pytest.mark.parametrize("lane", range(4))
+def test_a_run_in_16_bits_is_taken_only_while_it_cannot_overflow(zero, lane):
+    """One lane's 16 inputs lie along its weights of 64, so it overflows from a distance of 32 on."""
+    if not (pairs := [one for one in instruction_sets() if one.products == "pairs"]):
+        pytest.skip("this processor lacks AVX2")
+    random, distances = np.random.default_rng(lane), np.arange(24, 40)
+    in_lane = (np.arange(64) // 32 == lane // 2) & (np.arange(64) // 2 % 2 == lane % 2)
+    x = np.full((len(distances), 7, 64), zero)  # a tile for each distance, in which one row has it
+    x[np.arange(len(x)), random.integers(7, size=len(x))] += np.outer(distances, in_lane) * (1 if zero < 255 else -1)
+    x, weight = x.reshape(-1, 64), random.integers(-20, 21, (64, 64))
+    weight[in_lane, random.integers(64)] = 64 if zero < 255 else -64
+    assert np.array_equal(product(pairs[0], x, weight, zero), x @ weight)
+    is_wrong = product(pairs[0], x, weight, zero, guarded=False) != x @ weight
+    assert np.array_equal(is_wrong.reshape(len(distances), -1).any(1), distances >= 32)
 
 
 @pytest.mark.parametrize(
@@ -142,6 +170,26 @@ def test_the_tip_gives_timms_logits_even_where_one_channel_is_far_the_largest(in
         expected = random_network(architecture).tip(torch.from_numpy(features)).logits.numpy()
         assert np.abs(tip(features) - expected).max() < 0.003 * np.abs(expected).max()
     assert np.isnan(tip(np.full_like(usual, np.nan))).all()
+
+
+@pytest.mark.parametrize("shade", [0, 255])
+def test_a_blank_frames_tokens_stay_equal_to_the_last_bit(instructions, shade):
+    trunk = trunk_of(SWINS["shifted windows of 49"], instructions, threads=2)
+    tokens = trunk(np.full((1, 224, 224, 3), shade, np.uint8))[0]
+    assert (tokens == tokens[0]).all() and tokens[0].std() > 0
+
+
+def test_no_token_can_overflow_attention():
+    """Each token is the one that a head's queries, keys or values answer most strongly."""
+    random, width, heads = np.random.default_rng(0), 64, 2
+    strong = np.outer(random.normal(size=width), random.normal(size=3 * width))
+    qkv = Linear("qkv", strong + random.normal(size=strong.shape), 5 * random.normal(size=3 * width))
+    outputs, factors, left_out, _ = attention.heads_of(qkv, heads)
+    for part, columns in enumerate(outputs.reshape(3 * heads, -1)):
+        token = np.linalg.svd(qkv.weight[:, columns])[0][:, 0] * np.sqrt(width)
+        words = ((np.stack([token, -token]) @ qkv.weight + qkv.bias - left_out) * factors)[:, columns]
+        size = np.abs(words).max() if part % 3 == 2 else np.linalg.norm(words, axis=1).max()
+        assert 2**13 < size <= 2**14
 
 
 def test_a_tip_with_several_windows_is_left_to_other_back_ends():
