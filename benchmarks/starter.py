@@ -29,7 +29,7 @@ from roadscene.train.inputs import FeatureCache, InMemory
 from roadscene.train.probes import pooled_features
 
 BACKBONES = {"starter": rig.SWIN_T, "starter-b": rig.TRAINED_SWIN_B}
-SETTLING_S = {"time_of_day": 2.0}
+SETTLING_S = {"time_of_day": 2.0, "weather": 2.0}
 RANKS = {"starter": 256, "starter-b": 128}
 UNRECOGNISED_FROM = 2.4  # chosen on validation roads, and on a third of the other photos
 LOOKED_VALIDATION_SHARE = 0.3  # of the randomly chosen training images that were labelled by looking
