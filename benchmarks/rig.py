@@ -98,7 +98,7 @@ def words_file(name: str, described: dict[str, dict[str, list[str]]]) -> Path:
 
 
 def instruction_set() -> str:
-    """As libraries see it, so that without_vnni.c counts. Speeds compare only within one."""
+    """Speeds compare only within one."""
     features = cpu.features()
     for feature, name in (
         ("AVX512VNNI", "avx512-vnni"),
@@ -111,14 +111,14 @@ def instruction_set() -> str:
     return platform.machine()
 
 
-def hardware(instructions: str | None = None) -> str:
+def hardware() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     name = model[1] if model else platform.machine()
-    return re.sub(r"\W+", "-", f"{name} {os.cpu_count()} cores {instructions or instruction_set()}").lower()
+    return re.sub(r"\W+", "-", f"{name} {os.cpu_count()} cores {instruction_set()}").lower()
 
 
-def results(name: str, instructions: str | None = None) -> dict[str, Any]:
-    path = RESULTS / hardware(instructions) / f"{name}.json"
+def results(name: str, machine: str | None = None) -> dict[str, Any]:
+    path = RESULTS / (machine or hardware()) / f"{name}.json"
     return json.loads(path.read_text()) if path.exists() else {}
 
 

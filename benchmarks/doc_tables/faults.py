@@ -1,13 +1,11 @@
 """The tables of faults.md."""
 
-import rig
-
-from .rows import Rows, table
+from .rows import Rows, recorded, table
 
 
 @table
 def campaign() -> Rows:
-    found = rig.results("faults")
+    found = recorded("faults")
     kills, damage, large = found["kills"], found["damaged files"], found["large buffer"]
     yield ["What", "How many"]
     yield ["Kills", kills["among quick promotions"] + kills["in a real update"]]
@@ -24,7 +22,7 @@ def campaign() -> Rows:
 
 @table
 def endurance() -> Rows:
-    run = rig.results("faults")["endurance"]
+    run = recorded("faults")["endurance"]
     yield ["Frames so far", "Resident MB", "Open files", "Threads", "Median latency, ms", "Buffer on disk, MB"]
     for tenth in (1, 2, 4, 6, 8, 10):
         yield [

@@ -2,12 +2,11 @@
 
 from statistics import mean
 
-import rig
 from forgetting import METHODS
 from kaa import ATTRIBUTES as BDD
 from matplotlib.figure import Figure
 
-from .rows import Rows, points, save, spread, table
+from .rows import Rows, points, recorded, save, spread, table
 
 PAIRS = ("RTK then KITTI", "BDD100K then DAWN")
 
@@ -16,7 +15,7 @@ PAIRS = ("RTK then KITTI", "BDD100K then DAWN")
 def updates() -> Rows:
     """A rejected update has no result."""
     yield ["Labels", "Outcome", "New data", *(f"{name}: {what}" for name in BDD for what in ("accuracy", "F1"))]
-    for name, result in rig.results("updates").items():
+    for name, result in recorded("updates").items():
         cells = [""] * (1 + 2 * len(BDD))
         if "after" in result:
             both = result["before"], result["after"]
@@ -30,7 +29,7 @@ def updates() -> Rows:
 @table
 def alignment() -> Rows:
     yield ["Camera", "Before", "After", "Share of the loss won back"]
-    found = {name: result for name, result in rig.results("alignment").items() if name.startswith("camera: ")}
+    found = {name: result for name, result in recorded("alignment").items() if name.startswith("camera: ")}
     usual = found["camera: usual"]["before"]
     for name, result in found.items():
         loss, gain = usual - result["before"], result["after"] - result["before"]
@@ -44,14 +43,14 @@ def alignment() -> Rows:
 @table
 def familiarity() -> Rows:
     yield ["Pictures", "Frames", "Valid", "Familiar"]
-    for name, found in rig.results("familiarity").items():
+    for name, found in recorded("familiarity").items():
         if name.startswith(("road: ", "other: ")):
             yield [name, found["frames"], *points(found["valid"], found["familiar"])]
 
 
 @table
 def forgetting() -> Rows:
-    results, figure = rig.results("forgetting"), Figure((9, 5.4), layout="constrained")
+    results, figure = recorded("forgetting"), Figure((9, 5.4), layout="constrained")
     yield ["Data", "Method", "Old: AUROC", "Old: F1", "New: AUROC", "New: F1", "New: accuracy"]
     columns = [("old", "auroc"), ("old", "f1"), ("new", "auroc"), ("new", "f1"), ("new", "accuracy")]
     for pair, plots in zip(PAIRS, figure.subplots(2, 2, sharey=True)):
@@ -82,7 +81,7 @@ def forgetting() -> Rows:
 
 @table
 def probe_limit() -> Rows:
-    pairs = [pair for result in rig.results("probe_limit").values() for pair in result.values()]
+    pairs = [pair for result in recorded("probe_limit").values() for pair in result.values()]
     yield ["Shift on the probes", "Cases", "Mean real loss", "Worst real loss"]
     for low, high in ((0, 0.01), (0.01, 0.02), (0.02, 0.04), (0.04, 10)):
         if losses := [loss for shift, loss in pairs if low <= shift < high]:
@@ -92,13 +91,13 @@ def probe_limit() -> Rows:
 @table
 def avalanche() -> Rows:
     yield ["", "Seconds", "DAWN weather", *(f"BDD100K {name}" for name in BDD)]
-    for name, r in rig.results("avalanche").items():
+    for name, r in recorded("avalanche").items():
         yield [name, f"{r['seconds']:.0f}", *points(r["dawn"]["weather"], *(r["bdd100k"][a] for a in BDD))]
 
 
 @table
 def update_speed() -> Rows:
-    found = rig.results("update_speed")
+    found = recorded("update_speed")
     yield ["Labels while", "Median ms", "p99", "Frames", "Dropped", "Swaps"]
     for phase in ("idle", "updating", "swapping"):
         median, p99, *counts = found[f"labels while {phase}"].values()
@@ -107,7 +106,7 @@ def update_speed() -> Rows:
 
 @table
 def update_time() -> Rows:
-    found = rig.results("update_speed")
+    found = recorded("update_speed")
     whole = found["500 frames, 2 cores"]
     yield ["", "Seconds"]
     yield [
@@ -122,7 +121,7 @@ def update_time() -> Rows:
 def twenty_updates() -> Rows:
     """Only a promotion has a result."""
     yield ["Update", "Its labels", "Outcome", "New data", *(f"{name}: accuracy, F1" for name in BDD)]
-    for key, result in rig.results("twenty_updates").items():
+    for key, result in recorded("twenty_updates").items():
         outcome = "set aside" if result.get("set_aside") else result.get("outcome", "")
         scores = [*points(result["new"]), *(", ".join(points(*result["old"][name])) for name in BDD)]
         if outcome != "rejected":
@@ -133,7 +132,7 @@ def twenty_updates() -> Rows:
 @table
 def fleet() -> Rows:
     results = {
-        name: result for name, result in rig.results("fleet").items() if isinstance(result, dict) and "whole" in result
+        name: result for name, result in recorded("fleet").items() if isinstance(result, dict) and "whole" in result
     }
     before, pooled = (results[name]["whole"] for name in ("factory", "all together"))
     shown = ("fog", "rain", "snow", "monochrome")
@@ -147,5 +146,5 @@ def fleet() -> Rows:
 @table
 def grid_actions() -> Rows:
     yield ["Attribute", "Wrong guesses", "One at a time", "Grid", "Share"]
-    for name, found in rig.results("grid_actions").items():
+    for name, found in recorded("grid_actions").items():
         yield [name, found["wrong"], found["singly"], found["grid"], f"{found['grid'] / found['singly']:.0%}"]

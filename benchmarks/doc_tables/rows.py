@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from statistics import mean, stdev
+from typing import Any
 
 import rig
 from matplotlib.figure import Figure
 
 DOCS = rig.HERE.parent / "docs"
+WITH_VNNI, WITHOUT_VNNI = "amd-epyc-2-cores-avx512-vnni", "amd-epyc-2-cores-avx2"  # the machines that the docs name
 
 Rows = Iterator[list[object]]
 TABLES: dict[str, Callable[[], Rows]] = {}
@@ -15,6 +17,10 @@ TABLES: dict[str, Callable[[], Rows]] = {}
 def table(make: Callable[[], Rows]) -> Callable[[], Rows]:
     TABLES[make.__name__] = make
     return make
+
+
+def recorded(name: str, machine: str = WITH_VNNI) -> dict[str, Any]:
+    return rig.results(name, machine)
 
 
 def points(*shares: float) -> list[str]:

@@ -2,17 +2,16 @@
 
 from statistics import mean
 
-import rig
 from kaa import ATTRIBUTES as BDD
 
 from roadscene.engines.qualification import MAX_INT8_LOSS
 
-from .rows import Rows, points, table
+from .rows import WITH_VNNI, WITHOUT_VNNI, Rows, points, recorded, table
 
 
 @table
 def indexing() -> Rows:
-    found = rig.results("indexing")
+    found = recorded("indexing")
     yield ["An hour of 1080p30", "Seconds", "Times as fast as real time"]
     for name in ("roadscene", "ffmpeg and timm"):
         yield [name, f"{found[name]['seconds']:.0f}", f"{3600 / found[name]['seconds']:.0f}"]
@@ -21,22 +20,22 @@ def indexing() -> Rows:
 @table
 def ros_node() -> Rows:
     yield ["Encoding", "The node, ms", "rclpy's own conversion, ms"]
-    yield from ([n, f"{r['node_ms']:.2f}", f"{r['rclpy_ms']:.2f}"] for n, r in rig.results("ros_node").items())
+    yield from ([n, f"{r['node_ms']:.2f}", f"{r['rclpy_ms']:.2f}"] for n, r in recorded("ros_node").items())
 
 
 @table
 def speed() -> Rows:
-    return side_by_side("avx512-vnni")
+    return side_by_side(WITH_VNNI)
 
 
 @table
 def speed_without_vnni() -> Rows:
-    return side_by_side("avx2")
+    return side_by_side(WITHOUT_VNNI)
 
 
-def side_by_side(instructions: str) -> Rows:
+def side_by_side(machine: str) -> Rows:
     """A peer is of equal accuracy if it meets the limit that our own INT8 must."""
-    times, scores = rig.results("speed", instructions), rig.results("speed-accuracy", instructions)
+    times, scores = recorded("speed", machine), recorded("speed-accuracy", machine)
     exact = scores["roadscene, openvino (fp32)"]
     scores |= {name: exact for name in times if name.endswith("(fp32)")}
     losses = {name: 100 * max(exact[attribute] - scores[name][attribute] for attribute in BDD) for name in times}
@@ -61,7 +60,7 @@ def drive_cost() -> Rows:
         "Share",
         "Labels that agree, % (the lowest)",
     ]
-    for clip, found in rig.results("drive_cost").items():
+    for clip, found in recorded("drive_cost").items():
         full, paced = found["processor_s, full rate"], found["processor_s, 2 Hz"]
         shares = found["agreement"]
         lowest = min(shares, key=shares.get)
@@ -75,12 +74,12 @@ def drive_cost() -> Rows:
 def cameras() -> Rows:
     yield ["Cameras", "Median", "p99"]
     for count in (1, 4, 8):
-        yield [count, *(f"{ms:.0f}" for ms in rig.results("speed_more")[f"{count} cameras"].values())]
+        yield [count, *(f"{ms:.0f}" for ms in recorded("speed_more")[f"{count} cameras"].values())]
 
 
 @table
 def floor() -> Rows:
-    found = rig.results("speed_more")["floor"]
+    found = recorded("speed_more")["floor"]
     yield ["Floor set by", "Milliseconds"]
     yield [f"{found['operations'] / 1e9:.0f} billion operations", f"{found['arithmetic_ms']:.1f}"]
     yield [f"{found['weights'] / 1e6:.0f} million weights", f"{found['memory_ms']:.1f}"]
@@ -89,15 +88,15 @@ def floor() -> Rows:
 @table
 def training_speed() -> Rows:
     yield ["", "Images a second"]
-    yield from ([f"Training: {name}", f"{rate:.1f}"] for name, rate in rig.results("speed_more")["training"].items())
-    loaders = {name: r for name, r in rig.results("interfaces").items() if name.startswith("loader")}
+    yield from ([f"Training: {name}", f"{rate:.1f}"] for name, rate in recorded("speed_more")["training"].items())
+    loaders = {name: r for name, r in recorded("interfaces").items() if name.startswith("loader")}
     yield from ([f"One core of the {name}", f"{r['images_a_second']:.0f}"] for name, r in loaders.items())
 
 
 @table
 def interfaces() -> Rows:
     """Worst first, by the share of its target that each takes."""
-    found, updating = rig.results("interfaces"), rig.results("update_speed")
+    found, updating = recorded("interfaces"), recorded("update_speed")
     daemon, own = found["starter daemon"], {n: found[f"own cost, {n} subscribers"]["median_ms"] for n in (1, 50)}
     rows = [
         ("The daemon's own cost a frame, at 1080p", own[1], 1, "ms"),
@@ -125,7 +124,7 @@ def interfaces() -> Rows:
 
 @table
 def precisions() -> Rows:
-    floats, int8 = rig.results("trained_swin_b"), rig.results("speed-accuracy")
+    floats, int8 = recorded("trained_swin_b"), recorded("speed-accuracy")
     yield ["", *BDD]
     for name, scores in (
         ("FP32", floats["FP32"]["accuracy"]),
@@ -139,6 +138,6 @@ def precisions() -> Rows:
 
 @table
 def full_buffer() -> Rows:
-    few, many = (rig.results("full_buffer")[count] for count in ("100", "10000"))
+    few, many = (recorded("full_buffer")[count] for count in ("100", "10000"))
     yield ["Seconds for", "100 frames", "10,000 frames"]
     yield from ([name, f"{few[name]:.2f}", f"{many[name]:.2f}"] for name in sorted(many, key=many.get, reverse=True))

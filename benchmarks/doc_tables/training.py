@@ -2,20 +2,19 @@
 
 from statistics import mean, stdev
 
-import rig
 from active_learning import SELECTORS
 from kaa import ATTRIBUTES as BDD
 from matplotlib.figure import Figure
 
 from roadscene.models.manifest import STARTERS
 
-from .rows import Rows, points, save, spread, table
+from .rows import Rows, points, recorded, save, spread, table
 
 
 def accuracies(file: str, names: dict[str, str], attributes: tuple[str, ...], first: str = "") -> Rows:
     yield [first, *attributes, "Mean"]
     for key, title in names.items():
-        scores = [rig.results(file)[key][attribute] for attribute in attributes]
+        scores = [recorded(file)[key][attribute] for attribute in attributes]
         yield [title, *points(*scores, mean(scores))]
 
 
@@ -40,7 +39,7 @@ def weather_gap() -> Rows:
     yield ["KAA on", "Model", "Weather", "On its own training images"]
     for tasks in ("four tasks", "weather alone"):
         for role in ("averaged teacher", "student"):
-            found = rig.results("kaa")[f"{tasks}, {role}"]
+            found = recorded("kaa")[f"{tasks}, {role}"]
             yield [tasks, role, *points(found["weather"], found["weather, on its training images"])]
 
 
@@ -52,13 +51,13 @@ def stages() -> Rows:
 
 @table
 def bdd_score() -> Rows:
-    counts = sorted(rig.results("bdd_score"), key=int)
+    counts = sorted(recorded("bdd_score"), key=int)
     return accuracies("bdd_score", {count: f"{int(count):,}" for count in counts}, BDD, "Labelled images")
 
 
 @table
 def selectors() -> Rows:
-    results, figure = rig.results("active_learning"), Figure((6.4, 3.6), layout="constrained")
+    results, figure = recorded("active_learning"), Figure((6.4, 3.6), layout="constrained")
     plot = figure.subplots()
     yield ["Selector", *(f"{60 * n} labelled" for n in range(1, 6)), "Nights among the picks"]
     yield ["None: the foundation", *points(*[results["foundation"]] * 5), ""]
@@ -77,22 +76,20 @@ def selectors() -> Rows:
 @table
 def refine_round() -> Rows:
     yield ["Trunk features", "CPU seconds", "Mean accuracy"]
-    yield from (
-        [name, f"{r['seconds']:.0f}", *points(r["accuracy"])] for name, r in rig.results("refine_round").items()
-    )
+    yield from ([name, f"{r['seconds']:.0f}", *points(r["accuracy"])] for name, r in recorded("refine_round").items())
 
 
 @table
 def selection_scale() -> Rows:
     yield ["Selector", "Seconds", "Extra MB"]
     yield from (
-        [f"`{n}`", f"{r['seconds']:.0f}", f"{r['extra_mb']:.0f}"] for n, r in rig.results("selection_scale").items()
+        [f"`{n}`", f"{r['seconds']:.0f}", f"{r['extra_mb']:.0f}"] for n, r in recorded("selection_scale").items()
     )
 
 
 @table
 def starters() -> Rows:
-    models = {name: rig.results(name) for name in STARTERS}
+    models = {name: recorded(name) for name in STARTERS}
     yield ["Attribute", "Images", *(f"`{name}`: {what}" for name in models for what in ("accuracy", "mean recall"))]
     for attribute, first in models["starter"]["test"].items():
         cells = []
@@ -105,7 +102,7 @@ def starters() -> Rows:
 
 @table
 def starter_classes() -> Rows:
-    results = rig.results("starter")
+    results = recorded("starter")
     rows = {name: found for name, found in results["test"].items() if name not in results["left out"]}
     yield ["Attribute", "Each class, with its recall", "Calibration error"]
     for name, found in (rows | {"weather, on DAWN": results["dawn"]["weather"]}).items():
@@ -117,13 +114,13 @@ def starter_classes() -> Rows:
 def false_alarms() -> Rows:
     yield ["Taken for", *(f"`{name}` {light}" for name in STARTERS for light in ("by day", "at night"))]
     for label in ("tunnel", "unpaved", "wet"):
-        yield [label, *points(*(s for name in STARTERS for s in rig.results(name)["false alarms"][label].values()))]
+        yield [label, *points(*(s for name in STARTERS for s in recorded(name)["false alarms"][label].values()))]
 
 
 @table
 def teaching() -> Rows:
     yield ["Attribute", "Seconds", "Accuracy", "Recall by class", "The starter's accuracy, before and after"]
-    for name, found in rig.results("teaching").items():
+    for name, found in recorded("teaching").items():
         recall = ", ".join(f"{label} {100 * value:.0f}" for label, value in found["recall"].items())
         kept = ", ".join(f"{attribute} {' to '.join(points(*pair))}" for attribute, pair in found["kept"].items())
         yield [name, f"{found['seconds']:.0f}", *points(found["accuracy"]), recall, kept]
