@@ -229,10 +229,11 @@ class Code:
         self.builder.cbranch(self.builder.icmp_signed("<", index.value.raw, _INDEX(count)), body, after)
         self.builder.position_at_end(after)
 
-    def if_at_most(self, value: Value, limit: Value) -> Any:
-        """Gives two contexts: for the code that runs if the first lane is within its limit, and for that if not."""
-        firsts = (self.builder.extract_element(one.raw, _INT(0)) for one in (value, limit))
-        return self.builder.if_else(self.builder.fcmp_ordered("<=", *firsts))
+    def if_any_positive(self, value: Value) -> Any:
+        """Gives two contexts: for the code that runs if a lane is, which is rare, and for that which runs if not."""
+        builder, bits = self.builder, ir.IntType(value.lanes)
+        are_positive = builder.bitcast(builder.fcmp_ordered(">", value.raw, value.raw.type(0.0)), bits)
+        return builder.if_else(builder.icmp_unsigned("!=", are_positive, bits(0)), likely=False)
 
     def share_out(self, counters: Array, count: int) -> Iterator[Value]:
         """As `loop`, for all the threads that run it together. Each leaves it once every turn has been finished.

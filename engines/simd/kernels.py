@@ -73,12 +73,15 @@ def linear_in_words(
     residual: Array | None = None, *, rows: int, inputs: int, outputs: int, with_gelu: bool,
 ) -> None:  # fmt: skip
     """Floats in and out. Each token is rounded to 16-bit `words`, in a step that suits its own length."""
-    for row in code.loop(rows):
-        (mean_square,) = _means(code, [x + row * inputs], inputs, [code.constant(0.0)])
-        steps[row * code.lanes] = step = (mean_square * inputs + EPSILON).root() * (1 / WORDS_LENGTH)
-        for part in code.loop(inputs // code.lanes):
-            at = row * inputs + part * code.lanes
-            words[at] = x[at] * step.inverse()
+    height = tile_rows(rows)
+    for tile in code.loop(rows // height):
+        together = [tile * height + row for row in range(height)]
+        mean_squares = _means(code, [x + row * inputs for row in together], inputs, [code.constant(0.0)] * height)
+        for row, mean_square in zip(together, mean_squares):
+            steps[row * code.lanes] = step = (mean_square * inputs + EPSILON).root() * (1 / WORDS_LENGTH)
+            for part in code.loop(inputs // code.lanes):
+                at = row * inputs + part * code.lanes
+                words[at] = x[at] * step.inverse()
     for top, column, sums in integer_product(code, words, weights, Shape(rows, inputs, outputs)):
         scale, bias = affine[column], affine[outputs + column]
         results = [one * steps[(top + row) * code.lanes] * scale + bias for row, one in enumerate(sums)]

@@ -73,7 +73,7 @@ def integer_product(code: Code, x: Array, weights: Array, shape: Shape) -> Sums:
         for down in code.loop(tiles):
             tile = Tile(code, height, panel, operands(weights + across * panel_size, down))
             if runs.are_used(weights.dtype, shape.terms, code.instructions):
-                runs.add_up(tile, steps, runs.lengths_after(x, shape.rows, shape.terms).spread(down * code.lanes))
+                runs.add_up(tile, shape.terms, runs.lengths_of(code, down, x, shape.rows, shape.terms))
             else:
                 tile.add_steps(steps)
             yield from tile.results(down * height, across * panel)

@@ -15,7 +15,7 @@ class Operands(NamedTuple):
     """In one step, each lane takes as many terms as fill it."""
 
     inputs: Callable[[int, Index], Value]  # a row's for a step, in every lane
-    factors: Callable[[Index, int], Value]  # a step's, from a column on
+    factors: Callable[[Index, Index], Value]  # a step's, from a column on
     fetch_ahead: Callable[[Index, int], None] = lambda step, count: None  # is called before that many steps
 
 

@@ -115,8 +115,8 @@ class Int8Ops:
         return rounded, int8
 
     def _room_for_rounded(self, width: int) -> Place:
-        """And for the vector of lengths that may follow them for each row."""
-        return self.plan.tokens(width + self.plan.instructions.lanes * FLOAT.itemsize, self.rounded_type)
+        """And for the lengths that may follow them, even if each row is a tile."""
+        return self.plan.tokens(width + runs.lengths_bytes(width, self.plan.instructions.lanes), self.rounded_type)
 
     def _norm(self, x: Tokens, rounding: Place, out: Place) -> Place:
         self.plan.add(kernels.norm, [x.place, rounding, out], width=x.width)

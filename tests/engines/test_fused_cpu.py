@@ -56,7 +56,7 @@ def run(kernel, instructions, *arrays, **constants):
 def product(instructions, x, weight, zero=0, guarded=True):
     """In INT8, with a bias of each column's number, which is taken off again."""
     (rows, inputs), outputs = x.shape, weight.shape[1]
-    rounded = np.zeros(rows * (inputs + 64), instructions.rounded_type)
+    rounded = np.zeros(rows * (inputs + runs.lengths_bytes(inputs, instructions.lanes)), instructions.rounded_type)
     rounded[: x.size] = x.ravel()
     if guarded and runs.are_used(np.int8, inputs, instructions):
         run(runs.measure, instructions, rounded, np.int16([zero, zero]), rows=rows, inputs=inputs)
