@@ -275,9 +275,8 @@ class Code:
         The empty piece of assembly keeps LLVM from putting such additions off, which would leave it short of registers.
         """
         total = (words + self._pairs(inputs, weights)).raw
-        return Value(
-            self.builder, self.builder.asm(ir.FunctionType(total.type, [total.type]), "", "=v,0", [total], True)
-        )
+        signature, in_one_register = ir.FunctionType(total.type, [total.type]), "=v,0"
+        return Value(self.builder, self.builder.asm(signature, "", in_one_register, [total], side_effect=True))
 
     def widened(self, words: Value) -> Value:
         """Each two neighbours, added up in 32 bits."""

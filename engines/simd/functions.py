@@ -33,7 +33,7 @@ def gelu(x: Value, degree: int = 7) -> Value:
 
 
 def side_by_side(function: Callable[[Value], Value], vectors: list[Value]) -> list[Value]:
-    """Of each, as one long vector. So the processor has others to get on with while one waits for its last result."""
+    """Applies it to all of them as one long vector. The processor then has other work while each waits for a result."""
     lanes, level = vectors[0].lanes, vectors
     while len(level) > 1:
         pairs = zip(level[::2], [*level[1::2], level[-1]])
