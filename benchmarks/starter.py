@@ -18,6 +18,7 @@ from roadscene.data import rendered_drive
 from roadscene.data.examples import Example, merged, read_examples
 from roadscene.data.splits import hold_out
 from roadscene.data.tables import read_table
+from roadscene.export.int8_check import with_missing_checks
 from roadscene.models import manifest as files
 from roadscene.models.checkpoint import Extras, load_network, load_probes, save_as_change
 from roadscene.models.manifest import STARTERS, ModelFolder
@@ -108,14 +109,29 @@ def pack(data: Path, name: str) -> None:
     save_as_change(network, load_probes(trained), RANKS[name], packed, extras)
 
 
-def qualify(data: Path, name: str) -> None:
-    """INT8, on validation images and some that the model trained on. The test set has no say."""
+def int8_checks(data: Path) -> list[Example]:
+    """Validation images and some that the model trained on. The test set has no say."""
     examples = training_examples(data)
     surfaces = [example for example in examples if "road_surface" in example.labels and example.split == "train"]
-    checks = [example for example in examples if example.split == "val"] + surfaces[::20]
+    return [example for example in examples if example.split == "val"] + surfaces[::20]
+
+
+def qualify(data: Path, name: str) -> None:
     remove(bundle := rig.WORK / f"{name}-bundle")
-    rig.roadscene("export", name, "--out", bundle, "--check", rig.table("starter-check", checks))
-    qualified, starter = ModelFolder(bundle), ModelFolder.named(name)
+    rig.roadscene("export", name, "--out", bundle, "--check", rig.table("starter-check", int8_checks(data)))
+    ship_int8(name, ModelFolder(bundle))
+
+
+def qualify_elsewhere(data: Path, name: str) -> None:
+    """On another kind of processor: it adds the checks that only that kind can make, with the same ranges."""
+    remove(bundle := rig.WORK / f"{name}-bundle")
+    rig.roadscene("export", name, "--out", bundle)
+    if ModelFolder(bundle).has(files.RANGES):
+        ship_int8(name, with_missing_checks(ModelFolder(bundle), int8_checks(data)))
+
+
+def ship_int8(name: str, qualified: ModelFolder) -> None:
+    starter = ModelFolder.named(name)
     shutil.copy(qualified.file(files.RANGES), starter.path)
     ModelFolder.seal(starter.path, replace(starter.manifest, int8_loss=qualified.manifest.int8_loss), [files.RANGES])
     rig.record(name, "int8 loss", qualified.manifest.int8_loss)
@@ -186,7 +202,7 @@ def ship(_data: Path, name: str) -> None:
     rig.record(name, "left out", left_out)
 
 
-STEPS = (taught, pack, judge, ship, qualify)
+STEPS = (taught, pack, judge, ship, qualify, qualify_elsewhere)
 PARTS = {f"{step.__name__}-{name}": partial(step, name=name) for name in BACKBONES for step in STEPS}
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from ..core.storage import sha256_of
 from ..models import manifest as files
 from .cache import cached
 from .engine import Engine, Part, UnavailableError
-from .qualification import is_qualified
+from .qualification import FUSED_CPU_PAIRS, is_qualified
 from .quantise import BOUND_PAIRS
 from .simd.instructions import InstructionSet, instruction_sets
 from .simd.plan import Program
@@ -44,7 +44,7 @@ class FusedCpu:
 
     def _trunk(self, part: Part) -> Engine:
         architecture, ranges = part.model.architecture, load_file(part.model.file(files.RANGES))
-        may_pair = BOUND_PAIRS in ranges and is_qualified("onnxruntime_cpu", part.model)  # which rounds that way too
+        may_pair = BOUND_PAIRS in ranges and is_qualified(FUSED_CPU_PAIRS, part.model)
         instructions = next(one for one in self.runnable if may_pair or one.products != "pairs")
         program = _cached(part, instructions, lambda: trunk_program(part.weights(), ranges, architecture, instructions))
         frame = np.zeros((1, architecture.size, architecture.size, 3), np.uint8)

@@ -1,36 +1,29 @@
 """`roadscene export`: a bundle, qualified and timed on this machine's back ends."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-from msgspec.structs import replace
 
 from ..core.errors import RoadsceneError
 from ..core.storage import atomic
 from ..data.examples import Example, label_matrix, labelled_for, merged, read_for
-from ..data.images import read_image
-from ..data.metrics import accuracies
-from ..engines.backend import CPU_NAMES, Backend, LoadedTip
 from ..engines.batches import run_on_images
 from ..engines.choice import open_backend
-from ..engines.qualification import MAX_INT8_LOSS
-from ..engines.timing import rank_backends, runnable
+from ..engines.timing import rank_backends
 from ..models import manifest as files
 from ..models.checkpoint import Extras
 from ..models.features import PackedFeatures
 from ..models.manifest import ModelFolder
-from ..models.prepare import prepare
 from ..models.trained_on import image_keys, trained_on
-from .bundle import measure_ranges, with_int8, write_bundle
+from .bundle import write_bundle
+from .int8_check import qualify_int8
 from .release import Release
 
 log = logging.getLogger(__name__)
 
-FEWEST_CHECK_LABELS = 100  # for each attribute
 MAX_RETENTION_IMAGES = 10_000
-_RANGE_IMAGES = 64
 
 
 def export(
@@ -49,7 +42,7 @@ def export(
     with atomic(out.resolve()) as partial:
         bundle = write_bundle(model, partial, extras)
         if checks:
-            bundle = _qualify_int8(bundle, checks)
+            bundle = qualify_int8(bundle, checks)
         if kept:
             _add_retention(bundle, kept)
         rank_backends(bundle)
@@ -65,39 +58,6 @@ def _every_row(model: ModelFolder, data: Sequence[Path]) -> list[Example]:
     for path in data:
         examples += labelled_for(model.schema, read_for(model.schema, path), path)
     return merged(examples)
-
-
-def _qualify_int8(bundle: ModelFolder, examples: list[Example]) -> ModelFolder:
-    schema, size = bundle.schema, bundle.architecture.size
-    paths, labels = [example.path for example in examples], label_matrix(examples, schema)
-    if thin := [name for name, count in zip(schema.attributes, (labels >= 0).sum(0)) if count < FEWEST_CHECK_LABELS]:
-        log.warning("INT8 was not checked: --check has under %d labels for %s", FEWEST_CHECK_LABELS, ", ".join(thin))
-        return bundle
-
-    def accuracy(backend: Backend, tip: LoadedTip) -> np.ndarray:
-        probs = run_on_images(tip.probabilities, paths, size, str(backend))
-        return np.array(list(accuracies(schema, probs, labels).values()))
-
-    fitting = [example.path for example in examples if example.split != "test"] or paths
-    rows = np.random.default_rng(0).permutation(len(fitting))[:_RANGE_IMAGES]
-    sample = (prepare(read_image(fitting[row]), size) for row in rows)
-    bundle = with_int8(bundle, measure_ranges(bundle, sample), {})
-    exact = accuracy(*next(runnable(bundle, CPU_NAMES)))
-
-    def on_trial() -> Iterator[tuple[Backend, LoadedTip]]:
-        """Each as if it alone had qualified, so that none goes by another's check."""
-        for name in CPU_NAMES:
-            manifest = replace(bundle.manifest, int8_loss={name: 0.0})
-            yield from runnable(ModelFolder.seal(bundle.path, manifest, []), [name])
-
-    losses = {}
-    for backend, tip in on_trial():
-        if backend.precision != "int8":  # this processor has no use for it, so nothing here can qualify it
-            continue
-        losses[backend.name] = loss = round(100 * float((exact - accuracy(backend, tip)).max()), 3)
-        verdict = "qualified" if loss <= MAX_INT8_LOSS else f"over the limit of {MAX_INT8_LOSS}, so it is not used"
-        log.info("INT8 on %s loses at most %.2f points on %d images: %s", backend.name, loss, len(paths), verdict)
-    return ModelFolder.seal(bundle.path, replace(bundle.manifest, int8_loss=losses), [])
 
 
 def _add_retention(bundle: ModelFolder, examples: list[Example]) -> None:

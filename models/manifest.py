@@ -89,7 +89,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     schema: Schema
     files: dict[_FileName, str] = {}  # SHA-256 by name
     backbone_digest: str | None = None  # set where the weights are a change to the named backbone
-    int8_loss: dict[str, float] = {}  # by back end: most points of accuracy lost on any attribute
+    int8_loss: dict[str, float] = {}  # by check: most points of accuracy lost on any attribute
     origin: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{8,}\Z")] | None = None  # identity of its checkpoint
     terms: list[str] = []  # of the data that it, and the models that it came from, learned from
     steps: list[Step] = []  # oldest first

@@ -14,6 +14,7 @@ from support import drive, import_table
 pytest.importorskip("llvmlite")
 
 from roadscene.core.errors import RoadsceneError
+from roadscene.data.examples import read_examples
 from roadscene.engines import backend, cache, choice, fused_cpu, timing
 from roadscene.engines.engine import UnavailableError
 from roadscene.engines.graph import Linear
@@ -21,6 +22,7 @@ from roadscene.engines.onnx_graph import trunk_graph
 from roadscene.engines.onnx_runtime_graph import OnnxRuntimeOps
 from roadscene.engines.quantise import BOUND_PAIRS, quantise
 from roadscene.engines.simd.instructions import INSTRUCTION_SETS
+from roadscene.export import int8_check
 from roadscene.export.bundle import measure_ranges, with_int8, write_bundle
 from roadscene.export.command import export
 from roadscene.models.manifest import ModelFolder
@@ -100,14 +102,40 @@ def test_fused_cpu_goes_by_its_own_check_or_else_by_openvinos(qualified, losses,
             backend.Backend("fused_cpu", model)
 
 
-@pytest.mark.parametrize(("loss", "products"), [(0.1, "pairs"), (0.6, "widened")])
-def test_without_vnni_the_coarser_rounding_is_used_only_where_it_has_qualified(qualified, monkeypatch, loss, products):
+@pytest.fixture
+def compiled_without_vnni(monkeypatch, tmp_path):
+    """The products of each trunk that is compiled, from an empty cache."""
     used, build = [], fused_cpu.trunk_program
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(int8_check, "lacks_vnni", lambda: True)
     monkeypatch.setattr(fused_cpu, "instruction_sets", lambda: INSTRUCTION_SETS[-2:])
     monkeypatch.setattr(fused_cpu, "trunk_program", lambda *given: used.append(given[-1].products) or build(*given))
+    return used
+
+
+@pytest.mark.parametrize(
+    ("losses", "products"),
+    [
+        ({"onnxruntime_cpu": 0.1}, "pairs"),
+        ({"onnxruntime_cpu": 0.6}, "widened"),
+        ({"onnxruntime_cpu": 0.6, "fused_cpu_pairs": 0.1}, "pairs"),
+        ({"onnxruntime_cpu": 0.1, "fused_cpu_pairs": 0.6}, "widened"),
+    ],
+)
+def test_without_vnni_the_coarser_rounding_is_used_only_where_it_has_qualified(
+    qualified, compiled_without_vnni, losses, products
+):
     for _ in range(2):  # the second time, from the cache
-        backend.Backend("fused_cpu", with_losses(qualified, {"openvino": 0.1, "onnxruntime_cpu": loss}))
-    assert used == [products]
+        backend.Backend("fused_cpu", with_losses(qualified, {"openvino": 0.1} | losses))
+    assert compiled_without_vnni == [products]
+
+
+def test_without_vnni_each_rounding_gets_a_check_of_its_own(qualified, table, compiled_without_vnni):
+    before = {"openvino": 0.3, "onnxruntime_cpu": 0.2}
+    checked = int8_check.with_missing_checks(with_losses(qualified, before), read_examples(table))
+    assert compiled_without_vnni == ["widened", "pairs"]
+    assert checked.manifest.int8_loss.keys() - before.keys() == {"fused_cpu", "fused_cpu_pairs"}
+    assert before.items() <= checked.manifest.int8_loss.items()
 
 
 @pytest.mark.parametrize(("others_s", "is_kept"), [(0, True), (100, False)])

@@ -1,5 +1,6 @@
 """Bundles and back ends."""
 
+import itertools
 import json
 import shutil
 from types import SimpleNamespace
@@ -16,10 +17,12 @@ from roadscene.core.errors import RoadsceneError
 from roadscene.engines import cache
 from roadscene.engines.backend import CPU_NAMES, NAMES, Backend
 from roadscene.engines.choice import open_backend
+from roadscene.engines.cpu import lacks_vnni
 from roadscene.engines.engine import Part, UnavailableError
 from roadscene.engines.onnx_graph import trunk_graph
 from roadscene.engines.tensorrt_engine import _use_timing_cache, build_engine, takes_layer_norm
 from roadscene.export import command as export_command
+from roadscene.export import int8_check
 from roadscene.export.bundle import measure_ranges, with_int8, write_bundle
 from roadscene.models import manifest as files
 from roadscene.models.checkpoint import load_network, load_probes, save_checkpoint
@@ -192,6 +195,8 @@ def test_int8_is_used_only_once_labelled_images_have_qualified_it(checkpoint, bu
 @pytest.mark.parametrize("name", CPU_NAMES)
 def test_int8_holds_where_the_residual_stream_is_large(checkpoint, tmp_path, name):
     """A trained Swin-B's reaches 1,350. An offset that every norm takes out again would swamp bfloat16."""
+    if name == "openvino" and lacks_vnni():
+        pytest.skip("without VNNI, OpenVINO runs in FP32")
     network = load_network(ModelFolder(checkpoint)).requires_grad_(False)
     network.trunk.stages[2].blocks[0].attn.proj.bias += 100
     source = save_checkpoint(network, load_probes(ModelFolder(checkpoint)), tmp_path / "checkpoint")
@@ -202,9 +207,9 @@ def test_int8_holds_where_the_residual_stream_is_large(checkpoint, tmp_path, nam
 
 
 def test_int8_that_loses_accuracy_is_not_used(checkpoint, table, tmp_path, monkeypatch):
-    real = export_command.accuracies
-    losses = iter([0, *[0.006] * len(CPU_NAMES)])
-    monkeypatch.setattr(export_command, "accuracies", lambda *how: real(*how) | {"road": 1 - next(losses)})
+    real = int8_check.accuracies
+    losses = itertools.chain([0], itertools.repeat(0.006))
+    monkeypatch.setattr(int8_check, "accuracies", lambda *how: real(*how) | {"road": 1 - next(losses)})
     export_command.export(ModelFolder(checkpoint), tmp_path / "b", check=[table])
     assert ModelFolder(tmp_path / "b").manifest.int8_loss["onnxruntime_cpu"] == 0.6
     assert Backend("onnxruntime_cpu", ModelFolder(tmp_path / "b")).precision == "fp32"
