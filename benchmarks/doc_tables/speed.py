@@ -52,22 +52,21 @@ def side_by_side(machine: str) -> Rows:
 
 @table
 def drive_cost() -> Rows:
-    yield [
-        "Clip",
-        "Frames",
-        "Processor seconds a minute, every frame",
-        "At 2 Hz",
-        "Share",
-        "Labels that agree, % (the lowest)",
-    ]
-    for clip, found in recorded("drive_cost").items():
-        full, paced = found["processor_s, full rate"], found["processor_s, 2 Hz"]
+    yield ["Processor", "Clip", "Processor seconds a minute, every frame", "At 2 Hz", "Share", "Dropped at 30 fps"]
+    for title, machine in (("With VNNI", WITH_VNNI), ("AVX2", WITHOUT_VNNI)):
+        for clip, found in recorded("drive_cost", machine).items():
+            full, paced = found["processor_s, full rate"], found["processor_s, 2 Hz"]
+            dropped = f"{found['dropped at the full rate']} of {found['frames']}"
+            yield [title, clip, full, paced, f"{paced / full:.0%}", dropped]
+
+
+@table
+def drive_agreement() -> Rows:
+    yield ["Clip", "Labels that agree, %", "The lowest attribute"]
+    for clip, found in recorded("drive_cost", WITHOUT_VNNI).items():
         shares = found["agreement"]
         lowest = min(shares, key=shares.get)
-        agreeing = f"{100 * mean(shares.values()):.1f}" + (
-            f" ({lowest} {100 * shares[lowest]:.1f})" * (shares[lowest] < 1)
-        )
-        yield [clip, found["frames"], full, paced, f"{paced / full:.0%}", agreeing]
+        yield [clip, *points(mean(shares.values())), f"{lowest}, {100 * shares[lowest]:.1f}" * (shares[lowest] < 1)]
 
 
 @table
