@@ -132,7 +132,8 @@ def _packet_runs(
     run: list[av.Packet] = []  # from a key frame on
     for packet in _packets(container, damage):
         if not every_s or packet.pts is None:
-            yield [*run, packet], "DEFAULT"
+            yield run, "NONREF"
+            yield [packet], "DEFAULT"
             run = []
             continue
         ticks = packet.pts - (run[0].pts or 0) if run else 0
@@ -141,7 +142,7 @@ def _packet_runs(
             yield run, "NONKEY" if is_soon and packet.is_keyframe else "NONREF"
             run = []
         run.append(packet)
-    yield run, "DEFAULT"
+    yield run, "NONREF"
 
 
 def _packets(container: "InputContainer", damage: _Damage) -> "Iterator[av.Packet]":

@@ -153,8 +153,10 @@ videos._upright_bgr = lambda frame: (print("converted", file=open("{start.folder
     assert (start.folder / "calls").read_text().count("converted") == 3 + rear[-1]["seq"]
 
 
-def test_at_a_low_rate_a_video_decodes_fewer_frames_and_keeps_its_time(tmp_path):
-    video = write_video(tmp_path / "b-frames.mp4", drive("red", 100), bf="3", b_strategy="0", sc_threshold="0")
+@pytest.mark.parametrize("key_frame_every", ["25", "250"])
+def test_at_a_low_rate_a_video_decodes_fewer_frames_and_keeps_its_time(tmp_path, key_frame_every):
+    options = {"bf": "3", "b_strategy": "0", "sc_threshold": "0", "g": key_frame_every}
+    video = write_video(tmp_path / "b-frames.mp4", drive("red", 100), **options)
     (stored,) = stored_cameras(video, ())
     every, fewer = (list(stored_frames(stored, 1, every_s)) for every_s in (0, 0.125))
     assert len(every) == 100 and len(fewer) < 75 and max(frame.interval_s for frame in fewer) < 0.125
