@@ -275,6 +275,20 @@ def test_labels_are_browsed_corrected_and_withdrawn_singly_or_whole(page, consol
     assert roads(state) == {}
 
 
+def test_a_press_on_a_tile_counts_even_if_its_picture_arrives_meanwhile(page, console, state, tmp_path):
+    import_table(state.path, make_table(tmp_path / "one", 1, splits=["train"]))
+    held = []
+    page.route("**/api/jpeg?*", lambda route: held.append(route))
+    with page.expect_request("**/api/jpeg?*"):
+        open_tab(page, console("--state", state.path), "browse")
+    page.locator("#found-tiles .frame").hover()
+    page.mouse.down()
+    held[0].continue_()
+    expect(page.locator("#found-tiles img")).to_be_visible()
+    page.mouse.up()
+    expect(page.locator("#correction")).to_be_visible()
+
+
 def test_no_tab_scrolls_sideways_or_has_faint_text(page, console, state, lesson, assert_legible):
     import_table(state.path, lesson)
     address = console("--state", state.path)
