@@ -4,7 +4,7 @@ PYTHON ?= python3
 
 PYTEST = .venv/bin/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo test test-console test-cameras test-ros test-ray lint cpp
+.PHONY: install demo test test-downloads test-console test-cameras test-ros test-ray lint cpp
 
 install: .venv/$(EXTRA)
 
@@ -12,7 +12,10 @@ demo: install
 	.venv/bin/roadscene demo
 
 test: .venv/$(EXTRA),dev
-	$(PYTEST) -m 'not gstreamer and not ros and not ray and not browser and not tutorial'
+	$(PYTEST) -m 'not gstreamer and not ros and not ray and not browser and not tutorial and not downloads'
+
+test-downloads: .venv/$(EXTRA),dev
+	$(PYTEST) -m downloads
 
 test-console: .venv/$(EXTRA),dev
 	$(PYTEST) -m 'browser or tutorial' tests/runtime/console tests/cli

@@ -49,6 +49,7 @@ def test_offline_the_error_says_how_to_point_at_a_folder(tmp_path, monkeypatch):
     assert "set ROADSCENE_BACKBONE_DIR" in roadscene("export", "starter", "--out", tmp_path / "b", ok=False).stderr
 
 
+@pytest.mark.downloads
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_installed_outside_the_checkout_the_demo_runs(way, tmp_path):
     """The new environment borrows this one's libraries, but not its editable roadscene."""
