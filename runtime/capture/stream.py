@@ -35,14 +35,15 @@ class Stream:
 
     def grab(self) -> int | None:
         """Decodes the next frame, and returns when it arrived on the monotonic clock. None means that it has ended."""
-        sleeps_before = _sleeps()
+        sleeps_before, idle_before_ns = _sleeps(), _idle_ns()
         if not self._capture.grab():
             return None
-        now_ns, waited = time.monotonic_ns(), _sleeps() > sleeps_before
+        now_ns = time.monotonic_ns()
+        waited_ns = max(_idle_ns() - idle_before_ns, 1) if _sleeps() > sleeps_before else 0
         stamp_ns = round(1e6 * max(self._capture.get(cv2.CAP_PROP_POS_MSEC), 0)) if self._has_stamps else 0
         if stamp_ns and not self._sees_waits:
-            waited = False
-        return now_ns - self._backlog.age_ns(now_ns, stamp_ns, waited)
+            waited_ns = 0
+        return now_ns - self._backlog.age_ns(now_ns, stamp_ns, waited_ns)
 
     def image(self) -> np.ndarray | None:
         """The grabbed frame in BGR. None where it is damaged."""
@@ -53,6 +54,11 @@ class Stream:
 
     def close(self) -> None:
         self._capture.release()
+
+
+def _idle_ns() -> int:
+    """A clock that goes on only while this thread does not run."""
+    return time.monotonic_ns() - time.thread_time_ns()
 
 
 def _sleeps() -> int:

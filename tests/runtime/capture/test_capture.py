@@ -73,23 +73,37 @@ def test_a_mount_that_cannot_be_meant_is_refused(tmp_path):
 @given(st.lists(st.integers(0, 3000), min_size=1, max_size=50), st.integers(1, 10**15))
 def test_a_frames_age_is_how_long_it_queued_whatever_the_cameras_clock_reads(waits_ms, first_stamp_ns):
     backlog, now_ns = Backlog(), 0
-    assert backlog.age_ns(now_ns, first_stamp_ns, reader_waited=True) == 0
+    assert backlog.age_ns(now_ns, first_stamp_ns, waited_ns=MS) == 0
     for number, wait_ms in enumerate(waits_ms, 1):
         arrived_ns = number * 40 * MS
         now_ns = max(now_ns, arrived_ns + wait_ms * MS)
-        age_ns = backlog.age_ns(now_ns, first_stamp_ns + arrived_ns, reader_waited=False)
+        age_ns = backlog.age_ns(now_ns, first_stamp_ns + arrived_ns, waited_ns=0)
         assert age_ns == pytest.approx(now_ns - arrived_ns, abs=6 * MS)
 
 
 def test_a_camera_whose_timestamps_run_slow_or_start_again_is_not_late():
     backlog = Backlog()
-    ages = [backlog.age_ns(n * 100 * MS, n * 40 * MS, reader_waited=True) for n in range(1, 100)]
-    assert max(ages) < 100 * MS and backlog.age_ns(100 * 100 * MS, 1, reader_waited=False) == 0
+    ages = [backlog.age_ns(n * 100 * MS, n * 40 * MS, waited_ns=90 * MS) for n in range(1, 100)]
+    assert max(ages) < 100 * MS and backlog.age_ns(100 * 100 * MS, 1, waited_ns=0) == 0
+
+
+def test_a_camera_whose_timestamps_paused_is_soon_in_time_again():
+    backlog = Backlog()
+    backlog.age_ns(0, 40 * MS, waited_ns=0)
+    ages = [backlog.age_ns((5000 + n * 40) * MS, (80 + n * 40) * MS, (30 if n else 4990) * MS) for n in range(3)]
+    assert ages[0] > 4900 * MS and ages[2] == 0
+
+
+def test_a_few_brief_sleeps_do_not_make_a_long_queue_look_fresh():
+    """A frame comes every millisecond, and takes six to decode."""
+    backlog = Backlog()
+    ages = [backlog.age_ns(n * 6 * MS, n * MS, waited_ns=MS * (n > 95)) for n in range(1, 102)]
+    assert ages[-1] == pytest.approx(500 * MS, abs=10 * MS)
 
 
 def test_without_timestamps_a_frame_is_as_old_as_the_readers_last_wait():
     backlog = Backlog()
-    ages = [backlog.age_ns(n * 100 * MS, 0, reader_waited=n in (0, 3)) for n in range(5)]
+    ages = [backlog.age_ns(n * 100 * MS, 0, waited_ns=MS * (n in (0, 3))) for n in range(5)]
     assert ages == pytest.approx([0, 100 * MS, 200 * MS, 0, 100 * MS], abs=MS)
 
 
