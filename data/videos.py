@@ -1,7 +1,7 @@
 """Video files, through FFmpeg's libraries, which say what they could not decode."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
@@ -29,9 +29,8 @@ _LeftOut = Literal["DEFAULT", "NONREF", "NONKEY"]  # nothing, frames that no oth
 
 def video_frames(path: Path, complain: Complain, every_s: float = 0.0, from_s: float = 0.0) -> Iterator[TimedFrame]:
     """All that can be decoded. With `every_s`, it may leave out frames, as long as about one comes in that time."""
-    with _opened(path) as container:
+    with _opened(path) as container, _decoding_on_threads(container):
         stream = container.streams.video[0]
-        stream.codec_context.thread_type = "AUTO"
         usual_s = believable_interval(1 / float(stream.average_rate or stream.guessed_rate or 30))
         started_ns = _creation_time_ns(container)
         damage, origin_s = _Damage(), _seek(container, from_s) if from_s else None
@@ -89,6 +88,20 @@ def _opened(path: Path) -> "InputContainer":
     return container
 
 
+@contextmanager
+def _decoding_on_threads(container: "InputContainer") -> Iterator[None]:
+    """It stops the threads before the decoder is freed, which an older PyAV does with Python's lock held.
+
+    A thread that logs needs that lock once torchvision has switched PyAV's log on, so both would wait for ever.
+    """
+    decoder = container.streams.video[0].codec_context
+    decoder.thread_type = "AUTO"
+    try:
+        yield
+    finally:
+        decoder.flush_buffers()
+
+
 def _seek(container: "InputContainer", seconds: float) -> float | None:
     """To a key frame before that time. Returns the stamp of the file's start, or None where it stays at the start.
 
@@ -131,8 +144,9 @@ def _packet_runs(
     """
     run: list[av.Packet] = []  # from a key frame on
     for packet in _packets(container, damage):
-        if not every_s or packet.pts is None:
-            yield run, "NONREF"
+        if not every_s or packet.pts is None:  # as the last packet's is
+            if run:
+                yield run, "NONREF"
             yield [packet], "DEFAULT"
             run = []
             continue
@@ -142,7 +156,6 @@ def _packet_runs(
             yield run, "NONKEY" if is_soon and packet.is_keyframe else "NONREF"
             run = []
         run.append(packet)
-    yield run, "NONREF"
 
 
 def _packets(container: "InputContainer", damage: _Damage) -> "Iterator[av.Packet]":

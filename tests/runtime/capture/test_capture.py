@@ -1,5 +1,7 @@
 """The parts of reading a camera that need no camera."""
 
+import subprocess
+import sys
 import time
 
 import cv2
@@ -9,7 +11,7 @@ import pytest
 from footage import write_video
 from hypothesis import given
 from hypothesis import strategies as st
-from support import drive, picture, roadscene, until
+from support import PATIENCE_S, drive, picture, roadscene, until
 
 from roadscene.core.errors import RoadsceneError
 from roadscene.data.images import from_png
@@ -175,6 +177,20 @@ def test_at_a_low_rate_a_video_decodes_fewer_frames_and_keeps_its_time(tmp_path,
     every, fewer = (list(stored_frames(stored, 1, every_s)) for every_s in (0, 0.125))
     assert len(every) == 100 and len(fewer) < 75 and max(frame.interval_s for frame in fewer) < 0.125
     assert sum(frame.interval_s for frame in fewer) == pytest.approx(4)
+
+
+def test_leaving_a_video_half_read_does_not_hang_when_pyav_logs(tmp_path):
+    """An older torchvision switches that log on as it is imported."""
+    script = """
+import pathlib, sys, av
+from roadscene.data.videos import video_frames
+av.logging.set_level(av.logging.DEBUG)
+for _ in range(500):
+    next(video_frames(pathlib.Path(sys.argv[1]), print))
+"""
+    noise = np.random.default_rng(0).integers(0, 256, (20, 240, 320, 3), np.uint8)
+    command = [sys.executable, "-c", script, write_video(tmp_path / "noise.mp4", noise)]
+    assert subprocess.run(command, timeout=PATIENCE_S, check=False).returncode == 0
 
 
 def test_at_a_low_rate_a_live_camera_stays_valid_and_fresh_and_its_faults_still_show(start, camera):
