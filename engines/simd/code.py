@@ -84,9 +84,13 @@ class Value:
         count = self.lanes * self.raw.type.element.width // (8 * dtype.itemsize)
         return self._new(self._builder.bitcast(self.raw, ir.VectorType(_ELEMENTS[dtype.str[1:]], count)))
 
-    def swapped(self, distance: int) -> "Value":
-        """Each lane changes places with the one that far away, which is a power of two."""
-        return self.shuffled(self, [lane ^ distance for lane in range(self.lanes)])
+    def added_across(self, step: int = 1) -> "Value":
+        """In each lane, the sum of all that lie a multiple of `step` from it. The step is a power of two."""
+        total = self
+        while step < self.lanes:
+            total += total.shuffled(total, [lane ^ step for lane in range(self.lanes)])
+            step *= 2
+        return total
 
     def shuffled(self, other: "Value", lanes: Sequence[int]) -> "Value":
         """The lanes of `other` are numbered after this one's."""

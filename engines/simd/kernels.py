@@ -105,11 +105,4 @@ def _means(code: Code, tokens: list[Array], width: int, centres: list[Value] | N
         for row, (token, total) in enumerate(zip(tokens, totals)):
             values = token[part * code.lanes]
             total.value += (values - centres[row]) * (values - centres[row]) if centres else values
-    return [_across_lanes(code, total.value) * (1 / width) for total in totals]
-
-
-def _across_lanes(code: Code, values: Value) -> Value:
-    """Their sum, in every lane."""
-    for bit in range(int(math.log2(code.lanes))):
-        values += values.swapped(1 << bit)
-    return values
+    return [total.value.added_across() * (1 / width) for total in totals]

@@ -103,9 +103,7 @@ def _squared_lengths(code: Code, inputs: Array, zeros: Value) -> Value:
     for start in range(0, _RUN_INPUTS, zeros.lanes):
         centred = inputs.integers(start, zeros.lanes).to_words() - zeros
         squares = code.add_products(squares, centred, centred)
-    for bit in range(1, int(math.log2(code.lanes))):
-        squares += squares.swapped(1 << bit)
-    return squares.to_floats()
+    return squares.added_across(step=2).to_floats()
 
 
 def _extras_of_limits(runs: int) -> int:

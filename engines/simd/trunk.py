@@ -59,9 +59,8 @@ class Int8Ops:
         return Tokens(joined * x.width, out)
 
     def norm(self, x: Tokens, scale: np.ndarray, shift: np.ndarray) -> Tokens:
-        return Tokens(
-            x.width, self._norm(x, self.plan.constant(np.concatenate([scale, shift])), self.plan.tokens(x.width))
-        )
+        scale_and_shift = self.plan.constant(np.concatenate([scale, shift]))
+        return Tokens(x.width, self._norm(x, scale_and_shift, self.plan.tokens(x.width)))
 
     def linear(
         self, x: Tokens, layer: Linear, *, norm: bool = False, gelu: bool = False, residual: Tokens | None = None
