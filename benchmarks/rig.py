@@ -28,13 +28,16 @@ SWIN_B = "swin_base_patch4_window7_224.ms_in22k"
 TRAINED_SWIN_B = "microsoft/swin-base-patch4-window7-224"
 
 
-def arguments(description: str | None, parts: Iterable[str] = (), *, data: bool | None = True) -> argparse.Namespace:
+def arguments(
+    description: str | None, parts: Iterable[str] = (), *, data: bool | None = True, on_request: Sequence[str] = ()
+) -> argparse.Namespace:
+    """The parts `on_request` run only when they are named."""
     parser = argparse.ArgumentParser(description=description)
     if data is not False:  # None makes it optional
         count = None if data else "?"
         parser.add_argument("data", nargs=count, type=lambda text: Path(text).resolve(), help="see docs/data.md")
     if parts := list(parts):
-        parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+        parser.add_argument("--only", nargs="+", choices=parts, default=[p for p in parts if p not in on_request])
     WORK.mkdir(exist_ok=True)
     return parser.parse_args()
 

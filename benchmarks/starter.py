@@ -206,6 +206,6 @@ STEPS = (taught, pack, judge, ship, qualify, qualify_elsewhere)
 PARTS = {f"{step.__name__}-{name}": partial(step, name=name) for name in BACKBONES for step in STEPS}
 
 if __name__ == "__main__":
-    args = rig.arguments(__doc__, PARTS)
+    args = rig.arguments(__doc__, PARTS, on_request=[f"qualify_elsewhere-{name}" for name in BACKBONES])
     for part in args.only:
         PARTS[part](args.data)
