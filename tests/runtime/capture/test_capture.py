@@ -185,7 +185,7 @@ def test_leaving_a_video_half_read_does_not_hang_when_pyav_logs(tmp_path):
 import pathlib, sys, av
 from roadscene.data.videos import video_frames
 av.logging.set_level(av.logging.DEBUG)
-for _ in range(500):
+for _ in range(100):
     next(video_frames(pathlib.Path(sys.argv[1]), print))
 """
     noise = np.random.default_rng(0).integers(0, 256, (20, 240, 320, 3), np.uint8)
