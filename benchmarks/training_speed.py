@@ -46,7 +46,8 @@ def plain(folder: Path) -> Callable[[], object]:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, weight_decay=0.05)
     transform = timm.data.create_transform(224, is_training=True, color_jitter=None)
     images = ImageFolder(folder, transform, loader=Image.open)
-    loader = DataLoader(images, BATCH, shuffle=True, num_workers=8 * ON_GPU, pin_memory=ON_GPU)
+    on_gpu = {"num_workers": 8, "pin_memory": True, "multiprocessing_context": "fork"} if ON_GPU else {}
+    loader = DataLoader(images, BATCH, shuffle=True, **on_gpu)
 
     def epoch() -> float:
         for batch, labels in loader:

@@ -51,8 +51,8 @@ def write_report(
         most_confident = wrong[np.argsort(-confidence[wrong])[:MISTAKES_SHOWN]]
         mistakes[attribute] = []
         for row in most_confident:
-            image = examples[row].path
-            mistake = Mistake(_jpeg(image), image.name, classes[truth[row]], classes[guess[row]], confidence[row])
+            image, sureness = examples[row].path, float(confidence[row])
+            mistake = Mistake(_jpeg(image), image.name, classes[truth[row]], classes[guess[row]], sureness)
             mistakes[attribute].append(mistake)
     template = Environment(autoescape=True).from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
     page = template.render(title=title, classes=schema.attributes, scores=scores, mistakes=mistakes)

@@ -25,6 +25,7 @@ SEPARATE_QKV_FROM = 4  # images in a batch; then one large product beats a small
 _MOMENTS_GROUP = 32  # channels; no tile of outputs is narrower
 _PADDING_BIAS = -10_000.0
 _VALUES_PER_PROGRAM = 4096  # in the kernels that take whole tokens
+COMPILER_OPTIONS = {"enable_fp_fusion": True}  # multiply and add in one step, which Triton 3.10 does only if asked
 
 Grid = Callable[[Tiling], tuple[int, ...]]
 
@@ -51,7 +52,7 @@ class Launch:
         self.kernel.warmup(*self.arguments, grid=self.grid(tiling), **self._options(tiling))
 
     def _options(self, tiling: Tiling) -> dict[str, int]:
-        return self.constants | tiling | ({"launch_pdl": True} if self.constants["OVERLAP"] else {})
+        return COMPILER_OPTIONS | self.constants | tiling | ({"launch_pdl": True} if self.constants["OVERLAP"] else {})
 
 
 class Program(NamedTuple):

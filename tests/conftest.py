@@ -26,6 +26,7 @@ settings.load_profile("seeded")
 
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models only lose by more
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of processes compiles the package again
 
 
 def pytest_addoption(parser):

@@ -20,7 +20,8 @@ ROS2_FORMS = {
 
 def write_video(path, frames, codec="libx264", **options):
     with av.open(os.fsdecode(path), "w", format={".MTS": "mpegts"}.get(path.suffix)) as container:
-        stream = container.add_stream(codec, 25, options={"g": "25", "x265-params": "log-level=none", **options})
+        quiet = {"x265-params": "log-level=none"} if codec == "libx265" else {}
+        stream = container.add_stream(codec, 25, options={"g": "25", **quiet, **options})
         stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         for image in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(image, "bgr24")))

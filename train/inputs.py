@@ -132,6 +132,12 @@ def batches(inputs: Inputs, plan: Sequence[np.ndarray], seed: int | None) -> Ite
     """Each batch's rows, and its inputs on the device. Workers load ahead only where a GPU would wait."""
     on_gpu = machine.device().type == "cuda"
     workers = min(8, os.cpu_count() or 1, len(plan)) if on_gpu and not isinstance(inputs, InMemory) else 0
-    loader = DataLoader(_Planned(inputs, plan, seed), batch_size=None, num_workers=workers, pin_memory=on_gpu)
+    loader = DataLoader(
+        _Planned(inputs, plan, seed),
+        batch_size=None,
+        num_workers=workers,
+        pin_memory=on_gpu,
+        multiprocessing_context="fork" if workers else None,  # with Python 3.14's default, each would import torch anew
+    )
     for rows, batch in zip(plan, loader):
         yield rows, batch.to(machine.device(), non_blocking=True)

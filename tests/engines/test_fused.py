@@ -18,7 +18,7 @@ from triton.compiler import ASTSource
 from roadscene.core.errors import RoadsceneError
 from roadscene.engines.engine import Part
 from roadscene.engines.fused import program
-from roadscene.engines.triton_graph import TritonOps, tip_program, trunk_program
+from roadscene.engines.triton_graph import COMPILER_OPTIONS, TritonOps, tip_program, trunk_program
 from roadscene.engines.tuning import tune
 from roadscene.models.familiarity import Familiarity
 from roadscene.models.manifest import Architecture, ModelFolder
@@ -83,7 +83,7 @@ def compiled(launch, tiling, capability):
     signature = {name: POINTERS[v.dtype] if torch.is_tensor(v) else "i32" for name, v in given.items()}
     aligned = {(index,): [["tt.divisibility", 16]] for index, v in enumerate(given.values()) if torch.is_tensor(v)}
     source = ASTSource(launch.kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
-    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options | COMPILER_OPTIONS)
 
 
 def launches_of(width, batch, capability):
