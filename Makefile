@@ -1,10 +1,11 @@
 # EXTRA is cpu, gpu or jetson.
 EXTRA ?= cpu
-PYTHON ?= python3
+# The release in .python-version, where there is one. A Jetson needs its system's own.
+PYTHON ?= $(or $(if $(filter jetson,$(EXTRA)),,$(shell command -v python$(file <.python-version))),python3)
 
 PYTEST = .venv/bin/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo test test-downloads test-console test-cameras test-ros test-ray lint cpp
+.PHONY: install demo test test-slow test-cameras test-ros test-ray lint cpp
 
 install: .venv/$(EXTRA)
 
@@ -14,11 +15,9 @@ demo: install
 test: .venv/$(EXTRA),dev
 	$(PYTEST) -m 'not gstreamer and not ros and not ray and not browser and not tutorial and not downloads'
 
-test-downloads: .venv/$(EXTRA),dev
-	$(PYTEST) -m downloads
-
-test-console: .venv/$(EXTRA),dev
-	$(PYTEST) -m 'browser or tutorial' tests/runtime/console tests/cli
+# In the order of their files, which starts the long tutorial early.
+test-slow: .venv/$(EXTRA),dev
+	$(PYTEST) --no-loadscope-reorder -m 'downloads or browser or tutorial'
 
 # Against a real RTSP server and the system's GStreamer, which .ci/run installs.
 test-cameras: .venv/$(EXTRA),dev

@@ -1,8 +1,7 @@
-"""The shipped starter, as a new user meets it: installed outside the checkout, and through the docs' examples."""
+"""The shipped starter, as a new user meets it, also installed outside the checkout."""
 
 import json
 import re
-import shlex
 import subprocess
 import sys
 import sysconfig
@@ -10,12 +9,11 @@ import sysconfig
 import cv2
 import numpy as np
 import pytest
-from support import ROOT, blocks, picture, roadscene, until
+from support import ROOT, picture, roadscene
 
 from roadscene.data import rendered_drive
 from roadscene.engines.qualification import MAX_INT8_LOSS
 from roadscene.models.manifest import STARTERS, ModelFolder
-from roadscene.runtime.client.commands import default_state, is_running
 
 
 @pytest.mark.parametrize("name", STARTERS)
@@ -31,6 +29,7 @@ def test_the_starter_for_cpus_is_qualified_for_int8():
     assert ModelFolder.named("starter").manifest.int8_loss["openvino"] <= MAX_INT8_LOSS
 
 
+@pytest.mark.downloads
 def test_the_starter_knows_what_is_no_road_scene(tmp_path):
     road = rendered_drive.render(1)
     noise = np.random.default_rng(0).integers(0, 256, road.shape, np.uint8)
@@ -82,22 +81,3 @@ def test_installed_outside_the_checkout_the_demo_runs(way, tmp_path):
         assert way == "git" or [path for path in source if not (site / "roadscene" / path).exists()] == []
     shown = subprocess.check_output([venv / "bin/roadscene", "demo"], cwd=tmp_path, text=True)
     assert "A rendered drive" in shown and re.search("time_of_day=daytime.*time_of_day=night", shown, re.DOTALL)
-
-
-def test_the_examples_in_the_readme_and_on_subscribing_run(tmp_path, default_port):
-    lines = [line for block in blocks("README.md", "sh") for line in block.splitlines() if line.startswith("roadscene")]
-    (run, watch, *rest) = [[sys.executable, "-m", *shlex.split(line, comments=True)] for line in lines]
-    with subprocess.Popen(run, cwd=tmp_path) as daemon:
-        try:
-            with subprocess.Popen(watch, stdout=subprocess.PIPE, text=True, cwd=tmp_path) as watching:
-                first = watching.stdout.readline()
-                watching.kill()
-            assert "weather=" in first and until(lambda: is_running(default_state()))
-            scripts = [
-                [sys.executable, "-c", code] for p in ("README.md", "docs/subscribe.md") for code in blocks(p, "python")
-            ]
-            assert len(rest) >= 3 and len(scripts) >= 3
-            for command in (*rest, *scripts):
-                assert subprocess.check_output(command, cwd=tmp_path, text=True).strip() not in ("", "stale")
-        finally:
-            daemon.terminate()

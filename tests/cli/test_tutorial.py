@@ -1,4 +1,4 @@
-"""The tutorial, word for word, with the real starter and the real teacher. The rendered drive is the reader's clip."""
+"""The tutorial and the docs' examples, word for word, with the real starter and the real teacher."""
 
 import json
 import shlex
@@ -12,6 +12,7 @@ import pytest
 from support import PATIENCE_S, blocks, until, write_clip
 
 from roadscene.data import rendered_drive
+from roadscene.runtime.client.commands import default_state, is_running
 
 pytestmark = pytest.mark.tutorial
 
@@ -31,6 +32,7 @@ def check_as_a_person_would(address):
 
 
 def test_a_newcomer_gets_from_a_clip_to_a_taught_attribute_on_a_running_daemon(tmp_path, default_port):
+    """The rendered drive is the reader's clip."""
     write_clip(tmp_path / "drive.mp4", [rendered_drive.render(step / 10) for step in range(120)], fps=2)
     (tmp_path / "words.toml").write_text(*blocks("docs/tutorial.md", "toml"))
     lines = "".join(blocks("docs/tutorial.md", "sh")).splitlines()
@@ -56,3 +58,22 @@ def test_a_newcomer_gets_from_a_clip_to_a_taught_attribute_on_a_running_daemon(t
         for process in started:
             process.kill()
             process.communicate()
+
+
+def test_the_examples_in_the_readme_and_on_subscribing_run(tmp_path, default_port):
+    lines = [line for block in blocks("README.md", "sh") for line in block.splitlines() if line.startswith("roadscene")]
+    (run, watch, *rest) = [[sys.executable, "-m", *shlex.split(line, comments=True)] for line in lines]
+    with subprocess.Popen(run, cwd=tmp_path) as daemon:
+        try:
+            with subprocess.Popen(watch, stdout=subprocess.PIPE, text=True, cwd=tmp_path) as watching:
+                first = watching.stdout.readline()
+                watching.kill()
+            assert "weather=" in first and until(lambda: is_running(default_state()))
+            scripts = [
+                [sys.executable, "-c", code] for p in ("README.md", "docs/subscribe.md") for code in blocks(p, "python")
+            ]
+            assert len(rest) >= 3 and len(scripts) >= 3
+            for command in (*rest, *scripts):
+                assert subprocess.check_output(command, cwd=tmp_path, text=True).strip() not in ("", "stale")
+        finally:
+            daemon.terminate()
