@@ -13,11 +13,11 @@ demo: install
 	.venv/bin/roadscene demo
 
 test: .venv/$(EXTRA),dev
-	$(PYTEST) -m 'not gstreamer and not ros and not ray and not browser and not tutorial and not downloads'
+	$(PYTEST) -m 'not gstreamer and not ros and not ray and not browser and not tutorial and not slow'
 
 # In the order of their files, which starts the long tutorial early.
 test-slow: .venv/$(EXTRA),dev
-	$(PYTEST) --no-loadscope-reorder -m 'downloads or browser or tutorial'
+	$(PYTEST) --no-loadscope-reorder -m 'slow or browser or tutorial'
 
 # Against a real RTSP server and the system's GStreamer, which .ci/run installs.
 test-cameras: .venv/$(EXTRA),dev

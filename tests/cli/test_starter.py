@@ -29,7 +29,7 @@ def test_the_starter_for_cpus_is_qualified_for_int8():
     assert ModelFolder.named("starter").manifest.int8_loss["openvino"] <= MAX_INT8_LOSS
 
 
-@pytest.mark.downloads
+@pytest.mark.slow
 def test_the_starter_knows_what_is_no_road_scene(tmp_path):
     road = rendered_drive.render(1)
     noise = np.random.default_rng(0).integers(0, 256, road.shape, np.uint8)
@@ -48,7 +48,7 @@ def test_offline_the_error_says_how_to_point_at_a_folder(tmp_path, monkeypatch):
     assert "set ROADSCENE_BACKBONE_DIR" in roadscene("export", "starter", "--out", tmp_path / "b", ok=False).stderr
 
 
-@pytest.mark.downloads
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_installed_outside_the_checkout_the_demo_runs(way, tmp_path):
     """The new environment borrows this one's libraries, but not its editable roadscene."""

@@ -118,7 +118,7 @@ def test_images_of_one_folder_are_each_indexed_once_however_the_runs_divide_them
         assert sorted(Path(line["path"]).stem for line in found(tmp_path / "index", "road=red")) == list(so_far)
 
 
-@pytest.mark.downloads
+@pytest.mark.slow
 def test_with_the_teacher_a_sentence_finds_its_picture(tmp_path, bundle):
     (tmp_path / "photos").mkdir()
     for road in ("red", "green", "blue"):

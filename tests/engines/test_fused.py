@@ -65,6 +65,7 @@ for (source, launches, result), given, expected in (
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape",
     ["224 7 16 16 1 0", "64 2 48 16 1 1", "32 4 96 32 4 0"],
@@ -97,6 +98,7 @@ def launches_of(width, batch, capability):
     return tip_program(ops, tip, architecture, network.schema, batch, familiarity).launches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "batch", "capability"), [(128, 1, 87), (96, 1, 90), (128, 8, 90), (96, 8, 87)])
 def test_swin_b_and_swin_t_compile_for_an_orin_and_a_hopper(width, batch, capability, campaign):
     """CI compiles the likeliest tiling of each kind of launch, and the campaign every tiling of every launch."""

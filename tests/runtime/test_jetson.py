@@ -19,7 +19,7 @@ from roadscene.models.manifest import ModelFolder
 from roadscene.train import machine
 
 
-@pytest.mark.downloads
+@pytest.mark.slow
 @pytest.mark.parametrize(("python", "bindings"), [("3.10", "cuda-python==12.6."), ("3.12", "cuda-bindings==13.")])
 def test_the_jetson_extra_resolves_to_wheels_for_aarch64_and_replaces_nothing(python, bindings):
     target = ["--python-version", python, "--python-platform", "aarch64-manylinux_2_35", "--only-binary", ":all:"]

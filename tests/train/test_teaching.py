@@ -28,7 +28,7 @@ from roadscene.train.teaching.teacher import Teacher
 from roadscene.train.teaching.thresholds import shift_for_rare_classes
 from roadscene.train.teaching.words import read_words
 
-pytestmark = pytest.mark.downloads
+pytestmark = pytest.mark.slow
 
 WORDS = '[Sun]\nshining = ["a big white disc", "a white circle"]\nhidden = "stripes"\neclipsed = "a solar eclipse"\n'
 TEACHER = TeachSettings().teacher

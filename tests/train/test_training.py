@@ -98,6 +98,7 @@ def test_a_killed_run_resumes_to_the_same_model(untrained, halves, tmp_path, com
 
 
 @pytest.mark.parametrize("options", [["--cycles", "4", "--freeze-trunk"], ["--cycles", "4"]])
+@pytest.mark.slow
 def test_two_processes_under_torchrun(untrained, halves, table, tmp_path, options):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
     launch += ["--local-addr", "127.0.0.1", "-m", "roadscene"]
