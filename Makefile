@@ -1,7 +1,12 @@
 # EXTRA is cpu, gpu or jetson.
 EXTRA ?= cpu
-# The release in .python-version, where there is one. A Jetson needs its system's own.
-PYTHON ?= $(or $(if $(filter jetson,$(EXTRA)),,$(shell command -v python$(file <.python-version))),python3)
+
+# A Jetson needs its system's own Python. Elsewhere, prefer the release in .python-version if it is installed.
+ifeq ($(EXTRA),jetson)
+PYTHON ?= python3
+else
+PYTHON ?= $(shell command -v python$(file <.python-version) || echo python3)
+endif
 
 PYTEST = .venv/bin/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
